@@ -1,0 +1,27 @@
+"""Find and fix contextual bias in multi-label image classifiers, with PyTorch Lightning."""
+
+from lightning_debias.data import MultiLabelDataModule
+from lightning_debias.errors import InputError
+from lightning_debias.models.classifier import MultiLabelClassifier
+from lightning_debias.models.heads import CCDHead, InterventionalHead, LinearHead
+from lightning_debias.models.loading import load_model
+from lightning_debias.models.losses import AsymmetricLoss, BinaryCrossEntropyLoss, FocalLoss
+from lightning_debias.models.stages import Stage
+from lightning_debias.workflows import predict
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AsymmetricLoss",
+    "BinaryCrossEntropyLoss",
+    "CCDHead",
+    "FocalLoss",
+    "InputError",
+    "InterventionalHead",
+    "LinearHead",
+    "MultiLabelClassifier",
+    "MultiLabelDataModule",
+    "Stage",
+    "load_model",
+    "predict",
+]

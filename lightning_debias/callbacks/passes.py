@@ -1,0 +1,81 @@
+"""An extra pass over the training images that leaves the run as it was."""
+
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any, cast
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_debias.distributed import copy_from_rank_zero
+from lightning_debias.errors import InputError
+
+
+@contextmanager
+def evaluating(trainer: Trainer) -> Iterator[None]:
+    """Run the module in eval mode without gradients, then restore modes and random state."""
+    module = trainer.lightning_module
+    # DDP lets BatchNorm statistics differ between ranks until its next forward pass.
+    copy_from_rank_zero(module)
+    modes = {layer: layer.training for layer in module.modules()}
+    module.eval()
+    try:
+        with isolate_rng(), torch.no_grad():
+            yield
+    finally:
+        for layer, mode in modes.items():
+            layer.training = mode
+
+
+def training_batches(trainer: Trainer) -> Iterator[Any]:
+    """Yield this rank's share of the training images, on its device.
+
+    Across the ranks each image comes once, whatever the training loader drops, repeats or pads.
+    Shares may be unequal or empty, so the caller must not synchronise between batches.
+    """
+    data = getattr(trainer, "datamodule", None)
+    plain = getattr(data, "plain_train_dataloader", None)
+    loader = _share(plain() if plain else training_loader(trainer), trainer)
+    for batch in islice(loader, int(trainer.fast_dev_run) or None):
+        batch = trainer.precision_plugin.convert_input(batch)
+        batch = trainer.lightning_module._on_before_batch_transfer(batch)
+        yield trainer.strategy.batch_to_device(batch)
+
+
+def training_loader(trainer: Trainer) -> DataLoader[Any]:
+    """Return the run's training loader, or raise if it cannot be passed over again."""
+    loader = trainer.train_dataloader
+    if not isinstance(loader, DataLoader):
+        raise InputError(
+            "A pass over the training images needs one torch DataLoader, but the run has a "
+            f"{type(loader).__name__}. Give your DataModule a plain_train_dataloader() method."
+        )
+    if isinstance(loader.dataset, IterableDataset) and trainer.num_training_batches == torch.inf:
+        raise InputError(
+            "The training stream has no length, so a pass over it may never end. Give it a "
+            "__len__, or give your DataModule a plain_train_dataloader() method."
+        )
+    return loader
+
+
+def _share(loader: Any, trainer: Trainer) -> Iterable[Any]:
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return cast(Iterable[Any], loader)  # A stream does its own sharding.
+    sampler: Any = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    # Under DDP, Lightning hides a user's sampler two levels down.
+    sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
+    # A SubsetRandomSampler may be what keeps the validation images out of training.
+    subset = getattr(sampler, "indices", range(len(cast(Sized, loader.dataset))))
+    batch_size = getattr(loader.batch_sampler, "batch_size", 32) if loader.batch_sampler else None
+    return DataLoader(
+        loader.dataset,
+        batch_size=batch_size,
+        sampler=sorted({int(index) for index in subset})[trainer.global_rank :: trainer.world_size],
+        num_workers=loader.num_workers,
+        collate_fn=loader.collate_fn,
+        pin_memory=loader.pin_memory,
+        worker_init_fn=loader.worker_init_fn,
+    )

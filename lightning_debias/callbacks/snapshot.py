@@ -1,0 +1,178 @@
+"""CCD's confounder set: each class's mean features, from a model early in training."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor, nn
+
+from lightning_debias.callbacks.base import StageCallback
+from lightning_debias.callbacks.passes import evaluating, training_batches, training_loader
+from lightning_debias.callbacks.tap import BatchKey, find_layer, pick, pick_targets, watch_calls
+from lightning_debias.distributed import copy_from_rank_zero
+from lightning_debias.errors import InputError, some
+from lightning_debias.models.classifier import MultiLabelClassifier
+from lightning_debias.models.heads import CCDHead
+from lightning_debias.models.stages import Stage, forget_best_scores
+
+
+class ConfounderSnapshot(StageCallback):
+    """Builds a ``CCDHead``'s prototypes in one pass over the training images, and turns it on.
+
+    It works in any LightningModule that holds a ``CCDHead``. The head keeps the result, so
+    testing and predicting need no callback.
+
+    Args:
+        start_epoch: How many epochs come before the snapshot. Liu et al. use 5 for CNNs and 2 for
+            transformers.
+        restart: Also restart MultiLabelClassifier's optimiser and schedule, as the authors' code
+            does.
+        head: The head's name, where the module holds more than one.
+        network: The name of the submodule that maps images to logits. By default, the module.
+        inputs: Where the images are in a batch.
+        targets: Where the targets are in a batch.
+    """
+
+    takes_snapshot = True
+
+    def __init__(
+        self,
+        start_epoch: int = 5,
+        restart: bool = False,
+        head: str | None = None,
+        network: str | None = None,
+        inputs: BatchKey = 0,
+        targets: BatchKey = 1,
+    ) -> None:
+        super().__init__(start_epoch)
+        self.restart = restart
+        self.head = head
+        self.network = network
+        self.inputs = inputs
+        self.targets = targets
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Plan the optimiser's restart, before the module builds its schedule."""
+        if stage != "fit" or not self.restart:
+            return
+        if not isinstance(pl_module, MultiLabelClassifier):
+            raise InputError("restart=True needs a MultiLabelClassifier, which owns its schedule.")
+        if self.start_epoch not in [planned.start_epoch for planned in pl_module.stages]:
+            pl_module.add_stage(Stage(self.start_epoch))
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Check now what would otherwise fail epochs from now."""
+        head = self._find_head(pl_module)
+        self._find_network(pl_module)
+        if not head.active:
+            super().on_fit_start(trainer, pl_module)
+        elif not trainer.ckpt_path:
+            rank_zero_info("The CCDHead already has prototypes, and keeps them.")
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Check that the training images can be passed over."""
+        if not hasattr(getattr(trainer, "datamodule", None), "plain_train_dataloader"):
+            training_loader(trainer)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        """Check the batch keys on the first batch."""
+        if trainer.global_step == 0:
+            pick(batch, self.inputs, "inputs")
+            pick_targets(batch, self.targets, len(self._find_head(pl_module).prototypes))
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Take the snapshot when it is due."""
+        head = self._find_head(pl_module)
+        if head.active or not self.is_due(trainer):
+            return
+        rank_zero_info(f"Taking the confounder snapshot after {trainer.current_epoch} epochs.")
+        sums, counts, features = self._measure(trainer, head)
+        self._report_empty_classes(trainer, counts)
+        with isolate_rng():
+            renewed = head.activate(sums / counts.clamp(min=1)[:, None], counts > 0)
+        copy_from_rank_zero(head)  # The ranks have drawn different random weights.
+        if head.keep_mean_logits:
+            _restore_mean_logits(trainer, head, features)
+        for optimizer in trainer.optimizers:
+            for parameter in renewed:
+                optimizer.state.pop(parameter, None)
+        forget_best_scores(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Say so if the run stopped before the snapshot."""
+        if not self._find_head(pl_module).active:
+            rank_zero_warn("Training stopped before the snapshot, so this model has no CCD.")
+
+    def _measure(self, trainer: Trainer, head: CCDHead) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """Return all ranks' feature sums and image counts by class, and this rank's features."""
+        network = self._find_network(trainer.lightning_module)
+        sums = torch.zeros_like(head.prototypes, dtype=torch.float32)
+        counts = sums.new_zeros(len(sums))
+        features = []
+        with evaluating(trainer):
+            for batch in training_batches(trainer):
+                present = (pick_targets(batch, self.targets, len(sums)) > 0.5).float()
+                with watch_calls(head) as calls, trainer.precision_plugin.forward_context():
+                    network(pick(batch, self.inputs, "inputs"))
+                if len(calls) != 1:
+                    raise InputError(
+                        f"The CCDHead ran {len(calls)} times in one forward pass, not once. Name "
+                        "the submodule that maps images to logits with network=."
+                    )
+                args, kwargs = calls[0]
+                x = head.pool(*args, **kwargs).float()
+                sums += present.T @ x
+                counts += present.sum(dim=0)
+                if head.keep_mean_logits:
+                    features.append(x.cpu())
+        return _total(trainer, sums), _total(trainer, counts), features
+
+    def _report_empty_classes(self, trainer: Trainer, counts: Tensor) -> None:
+        if not counts.any():
+            raise InputError("No training image has any class, so there are no prototypes.")
+        names = getattr(getattr(trainer, "datamodule", None), "classes", range(len(counts)))
+        if empty := [
+            name for name, count in zip(names, counts.tolist(), strict=False) if not count
+        ]:
+            rank_zero_warn(f"Classes with no training image get no prototype: {some(empty)}.")
+
+    def _find_head(self, module: LightningModule) -> CCDHead:
+        layers = module.modules() if self.head is None else [find_layer(module, self.head)]
+        heads = [layer for layer in layers if isinstance(layer, CCDHead)]
+        if len(heads) != 1:
+            remedy = "Name one with head=." if heads else "Use one, or remove the callback."
+            raise InputError(
+                f"ConfounderSnapshot needs one CCDHead, but {self.head or type(module).__name__} "
+                f"has {len(heads)}. {remedy}"
+            )
+        return heads[0]
+
+    def _find_network(self, module: LightningModule) -> nn.Module:
+        if self.network is not None:
+            return find_layer(module, self.network)
+        if not is_overridden("forward", module):
+            raise InputError(
+                f"{type(module).__name__} has no forward(). Name the submodule that maps images "
+                f"to logits with network=, one of {list(dict(module.named_children()))}."
+            )
+        return module
+
+
+@torch.no_grad()
+def _restore_mean_logits(trainer: Trainer, head: CCDHead, features: list[Tensor]) -> None:
+    bias = head.classifier.bias
+    change = torch.zeros_like(bias, dtype=torch.float32)
+    for x in features:
+        change += head.logit_change(x.to(bias)).sum(dim=0)
+    images = change.new_tensor(sum(len(x) for x in features))
+    bias -= _total(trainer, change) / _total(trainer, images)
+
+
+def _total(trainer: Trainer, value: Tensor) -> Tensor:
+    total: Tensor = trainer.strategy.reduce(value, reduce_op="sum")
+    return total

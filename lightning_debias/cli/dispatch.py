@@ -1,0 +1,77 @@
+"""Choose the command, and turn a user's mistake into one message."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from lightning_debias import __version__
+from lightning_debias.cli.parser import Parser
+from lightning_debias.cli.training import run_training_command
+from lightning_debias.errors import InputError
+from lightning_debias.models.classifier import MultiLabelClassifier
+from lightning_debias.workflows import predict
+
+_COMMANDS = {
+    "fit": "Train a model, as in: lightning fit --config examples/quickstart.yaml",
+    "validate": "Score a checkpoint on the validation split.",
+    "test": "Score a checkpoint on the test split.",
+    "predict": "Score a folder of photos from a checkpoint alone.",
+}
+
+
+def main(
+    args: Sequence[str] | None = None, model_class: type[MultiLabelClassifier] | None = None
+) -> None:
+    """Run the ``lightning`` command.
+
+    Args:
+        args: The command line. By default, the process's.
+        model_class: A subclass to train. Its own arguments become ``--model`` options.
+    """
+    args = list(sys.argv[1:] if args is None else args)
+    command = _top_parser().parse_args(args[:1] or ["--help"]).command
+    # As with `python -m`, a config can name a class from a file in the working folder.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        if command == "predict":
+            _predict(args[1:])
+        else:
+            run_training_command(command, args[1:], model_class)
+    except Exception as error:
+        message = _user_message(error)
+        if message is None:
+            raise
+        print(f"error: {message}", file=sys.stderr)
+        raise SystemExit(2) from None
+
+
+def _top_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lightning",
+        description="Find and fix contextual bias in multi-label image classifiers.",
+        epilog="`lightning COMMAND --help` lists a command's options.",
+    )
+    parser.add_argument("--version", action="version", version=f"lightning_debias {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser
+
+
+def _predict(args: list[str]) -> None:
+    parser = Parser(prog="lightning predict", description=_COMMANDS["predict"])
+    parser.add_function_arguments(predict, as_group=False)
+    options = parser.parse_args(args).as_dict()
+    print(f"Wrote {predict(**options):,} photos to {options['out']}.")
+
+
+def _user_message(error: BaseException | None) -> str | None:
+    """Return the message of an ``InputError``, also one that jsonargparse has wrapped."""
+    while error is not None:
+        if isinstance(error, InputError):
+            # A loader's worker puts its traceback in front of the message.
+            return str(error).rpartition(f"{InputError.__name__}: ")[2].strip()
+        error = error.__cause__
+    return None

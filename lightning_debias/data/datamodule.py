@@ -1,0 +1,216 @@
+"""The LightningDataModule for multi-label photos."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn, suggested_max_num_workers
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from lightning_debias.data.dataset import DrawSampler, PhotoDataset
+from lightning_debias.data.readers import LabelSource
+from lightning_debias.data.readers.base import Difficult, ReadOptions
+from lightning_debias.data.scenes import write_scenes
+from lightning_debias.data.splits import SplitPlan
+from lightning_debias.data.table import LabelTable
+from lightning_debias.data.transforms import CROPPING_AUGMENTS, Augment, build_transform
+from lightning_debias.errors import InputError, check_choice, some
+from lightning_debias.preprocessing import Preprocessing, Resize
+
+Loader = DataLoader[tuple[Tensor, Tensor]]
+_ROLES = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",)}
+
+
+class MultiLabelDataModule(LightningDataModule):
+    """Serves batches of (normalised float images, float targets) from COCO or PASCAL VOC.
+
+    Args:
+        root: The data set's folder.
+        image_size: Side of the square input in pixels. By default, the model's.
+        batch_size: Images a batch on each device.
+        augment: Training augmentation. Liu et al. use "cutout_randaugment", Singh et al.
+            "random_crop", and Kim et al.'s reproduction "random_resized_crop".
+        resize: How other photos reach the size: "squash", or "crop" the centre. By default "crop"
+            goes with the two cropping augmentations; otherwise the model decides.
+        mean: RGB mean for normalisation. By default, the model's.
+        std: RGB standard deviation. By default, the model's.
+        train_split: The split to train on.
+        val_split: The split to validate on. By default "val", or else a tenth of train.
+        test_split: The split to test on. By default "test", or else "val".
+        val_fraction: Validate on this share of the training split, held out, instead.
+        seed: Seeds the held-out share. Order and augmentation also follow seed_everything.
+        drop_unlabelled: Leave out photos that have no class, as Liu et al. do.
+        year: The release to read, where root holds several.
+        difficult: What a VOC class counts as when all its objects in a photo are difficult.
+        keep_unknown: Whether unknown labels arrive as -1 rather than 0. By default they do only
+            for a module that sets accepts_unknown_labels, as MultiLabelClassifier does.
+        num_workers: Loader processes for each device. By default the spare cores, up to 8, when
+            training on a GPU, and none on a CPU.
+        generate_scenes: Draw the quick start's scenes into root, if it does not exist.
+    """
+
+    def __init__(
+        self,
+        root: str | Path,
+        *,
+        image_size: int | None = None,
+        batch_size: int = 32,
+        augment: Augment = "flip",
+        resize: Resize | None = None,
+        mean: tuple[float, float, float] | None = None,
+        std: tuple[float, float, float] | None = None,
+        train_split: str = "train",
+        val_split: str | None = None,
+        test_split: str | None = None,
+        val_fraction: float | None = None,
+        seed: int = 0,
+        drop_unlabelled: bool = False,
+        year: int | None = None,
+        difficult: Difficult = "unknown",
+        keep_unknown: bool | None = None,
+        num_workers: int | None = None,
+        generate_scenes: bool = False,
+    ) -> None:
+        super().__init__()
+        check_choice("augment", augment, get_args(Augment))
+        if batch_size < 1:
+            raise InputError(f"batch_size must be at least 1, but is {batch_size}.")
+        self.image_size = image_size
+        self.batch_size = batch_size
+        self.augment = augment
+        self.seed = seed
+        self.keep_unknown = keep_unknown
+        self.num_workers = num_workers
+        choices = {
+            "image_size": image_size,
+            "resize": resize or ("crop" if augment in CROPPING_AUGMENTS else None),
+            "mean": mean and tuple(mean),
+            "std": std and tuple(std),
+        }
+        self.preprocessing_choices: dict[str, Any] = {
+            name: value for name, value in choices.items() if value is not None
+        }
+        Preprocessing(**self.preprocessing_choices)  # Checks them now.
+
+        root = Path(root).expanduser()
+        if generate_scenes and not root.exists():
+            rank_zero_info(f"Drawing scenes into {root}.")
+            write_scenes(root, seed=seed)
+        source = LabelSource(root, ReadOptions(year, difficult))
+        self._plan = SplitPlan(
+            source, train_split, val_split, test_split, val_fraction, seed, drop_unlabelled
+        )
+        self.classes = self._plan.classes
+        self._settings = {
+            "root": str(source.path),
+            "batch_size": batch_size,
+            "train_split": train_split,
+            "val_split": val_split,
+            "test_split": test_split,
+            "val_fraction": val_fraction,
+            "seed": seed,
+            "drop_unlabelled": drop_unlabelled,
+            "year": year,
+            "difficult": difficult,
+        }
+        self._first_epoch = 0
+
+    @property
+    def _module(self) -> nn.Module | None:
+        return self.trainer.lightning_module if self.trainer else None
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """What the Trainer's model expects, overridden by what was set here."""
+        return replace(Preprocessing.of(self._module), **self.preprocessing_choices)
+
+    def table(self, role: str) -> LabelTable:
+        """Return the labels behind the "train", "val" or "test" loader."""
+        return self._plan.table(role)
+
+    def class_prior(self) -> Tensor:
+        """Return each class's frequency in the training labels."""
+        return self.table("train").prior()
+
+    def setup(self, stage: str) -> None:
+        """Agree on classes and preprocessing with the model, and check that the photos exist."""
+        # This runs before the callbacks' setup, where weight averaging copies the model.
+        if use_data := getattr(self._module, "use_data", None):
+            use_data(self.classes, self.preprocessing_choices)
+        for role in _ROLES.get(stage, ()):
+            table = self.table(role)
+            if missing := [path for path in table.paths if not path.is_file()]:
+                raise InputError(
+                    f"{len(missing):,} of the {len(table):,} {role} photos are missing: "
+                    f"{some(missing, limit=3)}."
+                )
+            rank_zero_info(f"{role}: {len(table):,} photos from {self._plan.describe(role)}.")
+        if stage == "fit" and (both := {*self.table("train").paths} & {*self.table("val").paths}):
+            rank_zero_warn(f"{len(both):,} photos are in both train and val, so val is inflated.")
+
+    def train_dataloader(self) -> Loader:
+        """Return the shuffled, augmented training photos."""
+        dataset = self._dataset("train", self.augment)
+        run_seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
+        sampler = DrawSampler(dataset, seed=(run_seed << 32) + self.seed)
+        sampler.set_epoch(self._first_epoch)
+        # BatchNorm cannot train on a single pooled vector.
+        lone_last = len(sampler) > 1 and len(sampler) % self.batch_size == 1
+        return self._loader(dataset, sampler=sampler, drop_last=lone_last)
+
+    def plain_train_dataloader(self) -> Loader:
+        """Return the training photos in order, preprocessed as for validation."""
+        return self._loader(self._dataset("train"))
+
+    def val_dataloader(self) -> Loader:
+        """Return the validation photos, in order."""
+        return self._loader(self._dataset("val"))
+
+    def test_dataloader(self) -> Loader:
+        """Return the test photos, in order."""
+        return self._loader(self._dataset("test"))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Save which photos were used and how, so that ``lightning test`` can use the same."""
+        epoch = self.trainer.fit_loop.epoch_progress.current.processed if self.trainer else 0
+        return {"settings": self._settings, "epoch": epoch}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Continue with the order and augmentation of the epoch that is resumed."""
+        # Workers start to prefetch before Lightning tells the sampler the epoch.
+        self._first_epoch = state_dict["epoch"]
+
+    def _dataset(self, role: str, augment: Augment = "none") -> PhotoDataset:
+        table = self.table(role)
+        keep = self.keep_unknown
+        if keep is None:
+            keep = getattr(self._module, "accepts_unknown_labels", False)
+        if not keep and (unknown := int((table.targets < 0).sum())):
+            if self.keep_unknown is None:
+                rank_zero_warn(
+                    f"{unknown:,} unknown {role} labels are served as 0, because a plain BCE would "
+                    "silently train on -1. Pass keep_unknown=True if your loss and metrics skip "
+                    "-1, as this package's do, or keep_unknown=False to accept this."
+                )
+            table = replace(table, targets=table.targets.clamp(min=0))
+        return PhotoDataset(table, build_transform(self.preprocessing, augment))
+
+    def _loader(self, dataset: PhotoDataset, **options: Any) -> Loader:
+        device = self.trainer.strategy.root_device.type if self.trainer else "cpu"
+        workers = self.num_workers
+        if workers is None:
+            devices = self.trainer.num_devices if self.trainer else 1
+            workers = 0 if device == "cpu" else min(8, suggested_max_num_workers(devices))
+        return DataLoader(
+            dataset,
+            batch_size=self.batch_size,
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            pin_memory=device == "cuda",
+            generator=torch.Generator(),  # Starting a loader then draws nothing from the run's.
+            **options,
+        )

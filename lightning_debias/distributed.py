@@ -1,0 +1,37 @@
+"""Small helpers that make several processes give one process's answer."""
+
+import itertools
+from collections.abc import Sized
+from typing import cast
+
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DistributedSampler
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    """Return this process's rank and the number of processes."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
+
+
+def unpadded_length(loader: object) -> int | None:
+    """Return how many of this rank's samples are not padding, or None when none is.
+
+    ``DistributedSampler`` repeats samples until all ranks have equally many, which keeps them in
+    step. The repeats are the last samples of a shard.
+    """
+    sampler = getattr(loader, "sampler", None)
+    if not isinstance(sampler, DistributedSampler):
+        sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    if not isinstance(sampler, DistributedSampler):
+        return None
+    return len(range(sampler.rank, len(cast(Sized, sampler.dataset)), sampler.num_replicas))
+
+
+def copy_from_rank_zero(module: nn.Module) -> None:
+    """Give every rank the parameters and buffers that rank 0 has."""
+    if rank_and_world_size()[1] > 1:
+        for tensor in itertools.chain(module.parameters(), module.buffers()):
+            dist.broadcast(tensor.data, src=0)

@@ -1,0 +1,40 @@
+"""The error for a user's mistake, and helpers that word it."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class InputError(ValueError):
+    """A setting or file is wrong. The message names the cause; the CLI prints it alone."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """Return " Did you mean ...?" with the nearest known name, or "" when none is near."""
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def some(items: Sequence[object], limit: int = 5) -> str:
+    """List the first few items, and count the rest."""
+    shown = ", ".join(repr(str(item)) for item in items[:limit])
+    return f"{shown} and {len(items) - limit:,} more" if len(items) > limit else shown
+
+
+def check_choice(option: str, value: object, choices: Sequence[object]) -> None:
+    """Raise unless ``value`` is one of ``choices``."""
+    if value not in choices:
+        raise InputError(f"{option} must be one of {list(choices)}, but is {value!r}.")
+
+
+def describe_class_mismatch(
+    owner: str, classes: Sequence[str], other_owner: str, other_classes: Sequence[str]
+) -> str:
+    """Say how two different lists of class names differ."""
+    sides = [(owner, classes, set(other_classes)), (other_owner, other_classes, set(classes))]
+    differences = [
+        f"only in {side}: {some(extra)}"
+        for side, names, others in sides
+        if (extra := [name for name in names if name not in others])
+    ]
+    detail = "; ".join(differences) or "the same names, in another order"
+    return f"The classes of {owner} and {other_owner} differ ({detail})."

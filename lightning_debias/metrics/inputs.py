@@ -1,0 +1,25 @@
+"""The check that every metric makes of its inputs."""
+
+import torch
+from torch import Tensor
+
+from lightning_debias.errors import InputError
+
+
+def checked(scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Return scores in at least fp32, and targets, after checking shapes and values."""
+    scores = torch.as_tensor(scores).detach()
+    targets = torch.as_tensor(targets, device=scores.device)
+    if scores.ndim != 2 or scores.shape != targets.shape:
+        raise InputError(
+            "Scores and targets must both be (images, classes), but are "
+            f"{tuple(scores.shape)} and {tuple(targets.shape)}."
+        )
+    if not targets.dtype.is_signed:
+        targets = targets.long()
+    invalid = targets[(targets != 1) & (targets != 0) & (targets != -1)]
+    if len(invalid):
+        raise InputError(f"Targets must be 1, 0 or -1 (unknown), but one is {invalid[0].item()}.")
+    if scores[targets >= 0].isnan().any():
+        raise InputError("The scores hold NaN, so they cannot be ranked. Has the model diverged?")
+    return scores.to(torch.promote_types(scores.dtype, torch.float32)), targets

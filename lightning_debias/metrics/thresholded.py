@@ -1,0 +1,41 @@
+"""Precision, recall and F1, as in Table 1 of Liu et al. (2022)."""
+
+import torch
+from torch import Tensor
+
+from lightning_debias.metrics.inputs import checked
+
+
+def precision_recall_f1(
+    logits: Tensor, targets: Tensor, top_k: int | None = None
+) -> dict[str, Tensor]:
+    """Score the labels whose probability is at least 0.5.
+
+    Args:
+        logits: (N, M) logits, not probabilities.
+        targets: (N, M) labels: 1, 0, or -1 for unknown. Unknown entries enter no count.
+        top_k: If given, a label must also be among the image's k best. A tie goes to the
+            earlier class.
+
+    Returns:
+        ``CP``, ``CR`` and ``CF1``, which are means over the classes that have a positive;
+        ``CF1_harmonic``, the harmonic mean of CP and CR; and ``OP``, ``OR`` and ``OF1``, over all
+        entries. A precision with no predictions is 0.
+    """
+    logits, targets = checked(logits, targets)
+    predicted = (logits >= 0) & (targets >= 0)
+    if top_k is not None:
+        best = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+        predicted &= torch.zeros_like(predicted).scatter_(1, best, True)
+    present = targets == 1
+    counts = torch.stack([predicted & present, predicted, present]).sum(dim=1)
+    cp, cr, cf1 = _rates(counts[:, present.any(dim=0)]).mean(dim=1)
+    op, or_, of1 = _rates(counts.sum(dim=1))
+    harmonic = 2 * cp * cr / (cp + cr).clamp(min=1e-12)
+    return dict(CP=cp, CR=cr, CF1=cf1, CF1_harmonic=harmonic, OP=op, OR=or_, OF1=of1)
+
+
+def _rates(counts: Tensor) -> Tensor:
+    hits, predicted, present = counts
+    totals = torch.stack([predicted, present, (predicted + present) / 2])
+    return hits / totals.clamp(min=0.5)

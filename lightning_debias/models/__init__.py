@@ -1,0 +1,1 @@
+"""The timm adapter, heads, losses, the LightningModule and its checkpoint format."""

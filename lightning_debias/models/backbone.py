@@ -1,0 +1,154 @@
+"""The adapter that gives every timm network one interface."""
+
+import inspect
+import math
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from timm.models import group_parameters, parse_model_name, split_model_name_tag
+from timm.models._hub import load_model_config_from_hf, load_model_config_from_path
+from torch import Tensor, nn
+
+from lightning_debias.errors import InputError, suggest
+
+
+class Backbone(nn.Module):
+    """A timm network without its classifier.
+
+    Args:
+        name: A timm model name, with or without a weights tag, or ``hf-hub:`` or ``local-dir:``
+            and a location.
+        pretrained: Whether to download the weights, or a local file that holds them.
+        image_size: The input's side, for networks that are built for one size (ViT, Swin).
+        frozen_stages: How many leading stages not to train, the stem being the first.
+        args: Further arguments for ``timm.create_model``.
+
+    Attributes:
+        name: The architecture's name. With ``args``, it rebuilds the network offline.
+        out_features: Width of the pooled features.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        pretrained: bool | str = False,
+        image_size: int | None = None,
+        frozen_stages: int = 0,
+        args: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.name, own_args, self.fixed_size = _look_up(name)
+        self.args = own_args | (args or {})
+        self.frozen_stages = frozen_stages
+        self.network: Any = self._create(name, pretrained, image_size)
+        self.out_features: int = self.network.head_hidden_size
+        self._freeze()
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the pooled features (B, D), and the unpooled ones in the network's own layout."""
+        # Convolutions follow the layout of their input, and are faster in this one.
+        unpooled = self.network.forward_features(images.to(memory_format=torch.channels_last))
+        return self.network.forward_head(unpooled), unpooled
+
+    def as_map(self, unpooled: Tensor) -> Tensor:
+        """Return unpooled features as (B, C, H, W), without class or register tokens."""
+        if unpooled.ndim == 3:
+            tokens = unpooled[:, getattr(self.network, "num_prefix_tokens", 0) :]
+            side = math.isqrt(tokens.shape[1])
+            if side**2 != tokens.shape[1]:
+                raise InputError(f"{self.name}'s {tokens.shape[1]} tokens are not a square map.")
+            return tokens.transpose(1, 2).unflatten(2, (side, side))
+        channels_last = getattr(self.network, "output_fmt", None) == "NHWC"
+        if channels_last or unpooled.shape[1] != self.network.num_features:
+            return unpooled.permute(0, 3, 1, 2)
+        return unpooled
+
+    def resize(self, image_size: int) -> None:
+        """Prepare for another input size, resampling position embeddings where there are any."""
+        if not self.fixed_size:
+            return
+        resized = self._create(self.name, False, image_size)
+        if hasattr(self.network, "set_input_size"):
+            options: dict[str, Any] = {"img_size": (image_size, image_size)}
+            if "window_size" in inspect.signature(self.network.set_input_size).parameters:
+                # timm would scale Swin's windows here, but keeps them when building at a size.
+                options["window_size"] = resized.layers[0].blocks[0].window_size
+            self.network.set_input_size(**options)
+        try:
+            resized.load_state_dict(self.network.state_dict())
+        except RuntimeError as error:
+            raise InputError(
+                f"timm cannot resize the weights of {self.name} to {image_size} px. "
+                f"Build the model with image_size={image_size}."
+            ) from error
+        self.network = resized.train(self.training)
+        self._freeze()
+
+    def train(self, mode: bool = True) -> "Backbone":
+        """Set the mode, keeping the frozen stages' BatchNorm statistics as they are."""
+        super().train(mode)
+        for module in self.modules() if self.frozen_stages else ():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm) and (
+                module.affine and not module.weight.requires_grad
+            ):
+                module.eval()
+        return self
+
+    def _freeze(self) -> None:
+        if not self.frozen_stages:
+            return
+        matcher = self.network.group_matcher(coarse=True)
+        stages = list(group_parameters(self.network, matcher, output_values=True).values())
+        if not -1 <= self.frozen_stages <= len(stages):
+            raise InputError(
+                f"frozen_stages is {self.frozen_stages}, but {self.name} has {len(stages)} stages, "
+                "counting its stem. Use -1 to freeze all."
+            )
+        for stage in stages[: self.frozen_stages] if self.frozen_stages > 0 else stages:
+            for parameter in stage:
+                parameter.requires_grad_(False)
+        self.train(self.training)
+
+    def _create(self, name: str, pretrained: bool | str, image_size: int | None) -> Any:
+        args = dict(self.args)
+        if self.fixed_size and image_size is not None:
+            args["img_size"] = image_size
+        if isinstance(pretrained, str):
+            if not Path(pretrained).is_file():
+                raise InputError(f"pretrained names the file {pretrained}, which does not exist.")
+            args["pretrained_cfg_overlay"] = {"file": pretrained}
+        try:
+            return timm.create_model(name, pretrained=bool(pretrained), num_classes=0, **args)
+        except TypeError as error:
+            raise InputError(f"timm cannot build {name} with {args}: {error}") from error
+        except Exception as error:  # The hub's errors share no narrower base.
+            if not pretrained:
+                raise InputError(f"timm cannot build {name}: {error}") from error
+            raise InputError(
+                f"Cannot load pretrained weights for {name} ({error}). Check the connection, give "
+                "a local file as --model.pretrained, or set --model.pretrained false."
+            ) from error
+
+
+def _look_up(name: str) -> tuple[str, dict[str, Any], bool]:
+    """Return a network's timm name, its own arguments, and whether it is built for one size."""
+    source, location = parse_model_name(name)
+    if source:
+        load = load_model_config_from_hf if source == "hf-hub" else load_model_config_from_path
+        try:
+            config, architecture, args = load(location)
+        except Exception as error:
+            raise InputError(f"Cannot read the backbone {name!r}: {error}") from error
+        return architecture, args, bool(config.get("fixed_input_size"))
+    architecture, _ = split_model_name_tag(name)
+    if not timm.is_model(architecture):
+        hint = suggest(architecture, timm.list_models())
+        raise InputError(f"timm has no backbone named {name!r}.{hint}")
+    try:
+        known = timm.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        tags = timm.list_pretrained(f"{architecture}.*")
+        raise InputError(f"timm has no weights named {name!r}.{suggest(name, tags)}") from error
+    return name, {}, known is not None and known.fixed_input_size

@@ -1,0 +1,84 @@
+"""The checkpoint format: Lightning's, with our record under one more key.
+
+docs/checkpoints.md lists the fields. Everything is a tensor or a plain value.
+"""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_debias.errors import InputError
+from lightning_debias.models.specs import plain
+from lightning_debias.preprocessing import Preprocessing
+
+FORMAT_VERSION = 1
+_KEY = "lightning_debias"
+
+
+@dataclass(frozen=True)
+class Record:
+    """What a checkpoint says of its model, beyond the constructor's arguments.
+
+    Attributes:
+        model_class: Import path of the LightningModule.
+        backbone: The timm architecture.
+        classes: Class names, in the order of the logits.
+        preprocessing: How the model's inputs were made.
+        scores: The validation scores of exactly these weights; empty if they were not validated.
+    """
+
+    model_class: str
+    backbone: str
+    classes: list[str]
+    preprocessing: Preprocessing
+    scores: dict[str, float]
+
+    def add_to(self, checkpoint: dict[str, Any]) -> None:
+        """Store the record in a checkpoint."""
+        checkpoint[_KEY] = {"format_version": FORMAT_VERSION, **plain(asdict(self))}
+
+    @classmethod
+    def of(cls, checkpoint: object, name: object = "The checkpoint") -> "Record":
+        """Return a checkpoint's record, or raise if it is not ours or too new."""
+        if not isinstance(checkpoint, dict) or _KEY not in checkpoint:
+            raise InputError(f"{name} was not saved by a MultiLabelClassifier.")
+        fields = dict(checkpoint[_KEY])
+        if (version := fields.pop("format_version")) > FORMAT_VERSION:
+            raise InputError(
+                f"{name} has format {version}, and this release reads up to {FORMAT_VERSION}. "
+                "Upgrade lightning_debias."
+            )
+        steps = fields.pop("preprocessing")
+        steps = steps | {"mean": tuple(steps["mean"]), "std": tuple(steps["std"])}
+        return cls(preprocessing=Preprocessing(**steps), **fields)
+
+
+def read_checkpoint(path: str | Path) -> dict[str, Any]:
+    """Open one of our checkpoints on the CPU, without unpickling any object."""
+    path = Path(path).expanduser()
+    if not path.is_file():
+        raise InputError(f"There is no checkpoint file at {path}.")
+    try:
+        checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # A damaged archive can fail in nearly any way.
+        raise InputError(
+            f"Cannot open {path}: it is damaged, or not a checkpoint of plain tensors and values "
+            f"({type(error).__name__})."
+        ) from error
+    Record.of(checkpoint, path)
+    return checkpoint
+
+
+def storable_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return constructor arguments as plain values that rebuild the model offline."""
+    stored = {}
+    for name, value in arguments.items():
+        try:
+            stored[name] = plain(value)
+        except TypeError as error:
+            rank_zero_warn(f"The argument {name!r} is left out of checkpoints: {error}.")
+    # The checkpoint holds the weights, so these sources must not be read again.
+    return stored | {"pretrained": False, "init_from": None}

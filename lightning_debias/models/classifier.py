@@ -1,0 +1,329 @@
+"""The LightningModule: a timm backbone, a head and a loss."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
+
+from lightning_debias.errors import InputError, describe_class_mismatch
+from lightning_debias.hardware import check_device
+from lightning_debias.metrics import hard_negative_rate, summarise
+from lightning_debias.models import specs
+from lightning_debias.models.backbone import Backbone
+from lightning_debias.models.checkpoint import Record, storable_arguments
+from lightning_debias.models.evaluation import EpochLogits
+from lightning_debias.models.heads import CCDHead, LinearHead
+from lightning_debias.models.losses import BinaryCrossEntropyLoss, loss_on_known
+from lightning_debias.models.optimizers import optimizer_class, parameter_groups
+from lightning_debias.models.stages import (
+    Schedule,
+    Stage,
+    check_start_epoch,
+    forget_best_scores,
+    rate_factor,
+    steps_in_epoch,
+)
+from lightning_debias.models.transfer import Donor
+from lightning_debias.preprocessing import Preprocessing
+
+Batch = Sequence[Tensor]
+
+
+class MultiLabelClassifier(LightningModule):
+    """A multi-label image classifier on any timm backbone.
+
+    Args:
+        backbone: A timm model name, such as "resnet101.tv_in1k".
+        classes: The class names, in the order of the targets' columns.
+        head: Builds the head from (in_features, num_classes).
+        loss: Maps (logits, targets) to a number. By default, binary cross-entropy.
+        pretrained: Whether to download the backbone's weights, or a local file that holds them.
+        image_size: Side of the square input. By default the DataModule's, or else the backbone's.
+        backbone_args: Further arguments for timm.create_model, such as drop_path_rate.
+        init_from: One of our checkpoints to take weights from. Its classes may differ.
+        frozen_stages: How many of the backbone's stages to freeze, with their BatchNorm
+            statistics. The stem is the first; -1 freezes all.
+        lr: Peak learning rate.
+        head_lr_factor: The head learns at this multiple of lr.
+        weight_decay: Decay of all but biases, norms and position embeddings.
+        optimizer: A class of torch.optim by name, or any optimiser by import path.
+        optimizer_args: Its further arguments, such as betas or momentum.
+        schedule: The learning rate's course within a stage.
+        warmup: The share of a one-cycle stage in which the rate rises.
+        decay_epochs: Epochs of the first stage after which the rate is divided by 10.
+        stages: Later stages, at each of which the optimiser and schedule start again.
+    """
+
+    accepts_unknown_labels = True
+
+    def __init__(
+        self,
+        backbone: str,
+        classes: Sequence[str],
+        head: Callable[[int, int], nn.Module] = LinearHead,
+        loss: nn.Module | None = None,
+        pretrained: bool | str = True,
+        *,
+        image_size: int | None = None,
+        backbone_args: dict[str, Any] | None = None,
+        init_from: str | Path | None = None,
+        frozen_stages: int = 0,
+        lr: float = 2e-4,
+        head_lr_factor: float = 1.0,
+        weight_decay: float = 0.01,
+        optimizer: str = "AdamW",
+        optimizer_args: dict[str, Any] | None = None,
+        schedule: Schedule = "one_cycle",
+        warmup: float = 0.2,
+        decay_epochs: Sequence[int] = (),
+        stages: Sequence[Stage] = (),
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters(ignore=["head", "loss", "stages"])
+        self.classes = _checked_classes(classes)
+        if not 0 <= warmup < 1:
+            raise InputError(f"warmup is a share of the run, from 0 to below 1, but is {warmup}.")
+        self._optimizer_class = optimizer_class(optimizer, optimizer_args or {})
+        self.stages = [Stage(0, lr, schedule, list(decay_epochs))]
+        for stage in stages:
+            self.add_stage(Stage(**stage) if isinstance(stage, Mapping) else stage)
+
+        # A donor's backbone is built at the size that it had, and resized once it is loaded.
+        donor = Donor(init_from) if init_from else None
+        size = donor.record.preprocessing.image_size if donor else image_size
+        pretrained = False if donor else pretrained
+        self.backbone = Backbone(backbone, pretrained, size, frozen_stages, backbone_args)
+        self.preprocessing = Preprocessing.of(self.backbone)
+        if donor:
+            donor.give_backbone(self.backbone, backbone)
+            self.preprocessing = replace(donor.record.preprocessing, resize="squash")
+        elif image_size is not None:
+            self.preprocessing = replace(self.preprocessing, image_size=image_size)
+        self._data_choices: dict[str, Any] = {}
+        self._adopt({} if image_size is None else {"image_size": image_size})
+
+        if head is None:
+            raise InputError(
+                "This checkpoint could not describe its head. Pass the same head again, as in "
+                "load_from_checkpoint(path, head=...)."
+            )
+        head = specs.factory(head) if isinstance(head, Mapping) else head
+        self.head = head(self.backbone.out_features, len(self.classes))
+        make_loss = specs.factory(loss) if isinstance(loss, Mapping) else None
+        self.loss = make_loss() if make_loss else loss or BinaryCrossEntropyLoss()
+        head_spec = specs.describe(self.head, head, skip=2)
+        if donor:
+            donor.give_head(self.head, head_spec, self.classes)
+        self.save_hyperparameters(
+            {
+                "backbone": self.backbone.name,
+                "backbone_args": self.backbone.args,
+                "classes": self.classes,
+                "head": head_spec,
+                "loss": specs.describe(self.loss, make_loss),
+                "stages": [asdict(stage) for stage in self.stages[1:]],
+            }
+        )
+        self._train_logits = EpochLogits()
+        self._eval_logits = EpochLogits()
+        self._validated: tuple[int, dict[str, float]] = (-1, {})
+
+    # What a subclass is likely to override.
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Return the (B, M) logits of normalised (B, 3, S, S) images."""
+        features, unpooled = self.backbone(images)
+        wants_map = getattr(self.head, "needs_feature_map", False)
+        inputs = (features, self.backbone.as_map(unpooled)) if wants_map else (features,)
+        logits: Tensor = self.head(*inputs)
+        return logits
+
+    def compute_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Return the loss. Targets may hold -1 for unknown."""
+        return loss_on_known(self.loss, logits, targets)
+
+    def compute_metrics(self, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """Return the figures to log, from a whole split's logits and targets."""
+        scores = summarise(logits, targets, self.classes)
+        return {"loss": self.compute_loss(logits, targets), **scores}
+
+    # Training.
+
+    def add_stage(self, stage: Stage) -> None:
+        """Restart the optimiser and schedule at one more epoch. Call this before training."""
+        if stage.start_epoch < 1 or stage.start_epoch in [s.start_epoch for s in self.stages]:
+            raise InputError(f"Each stage needs its own start_epoch, of 1 or more; got {stage}.")
+        self.stages = sorted([*self.stages, stage], key=lambda stage: stage.start_epoch)
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        """Return the optimiser, and one schedule that spans all stages."""
+        settings = self.hparams
+        groups = parameter_groups(
+            self,
+            self.backbone.network,
+            *(settings[name] for name in ("lr", "head_lr_factor", "weight_decay")),
+        )
+        args = {"lr": settings["lr"], **(settings["optimizer_args"] or {})}
+        optimizer = self._optimizer_class(groups, **args)
+        total_steps = self.trainer.estimated_stepping_batches
+        total_steps = float("inf") if total_steps < 0 else total_steps
+        epoch_steps = steps_in_epoch(self.trainer)
+        factor = rate_factor(self.stages, settings["warmup"], epoch_steps, total_steps)
+        return [optimizer], [{"scheduler": LambdaLR(optimizer, factor), "interval": "step"}]
+
+    def setup(self, stage: str) -> None:
+        """Check the GPU, and start a head's bias at the class prior if it asks for that."""
+        check_device(self.trainer.strategy.root_device)
+        head: Any = self.head
+        if stage == "fit" and getattr(head, "needs_prior", False):
+            data = getattr(self.trainer, "datamodule", None)
+            if data is not None and hasattr(data, "class_prior"):
+                head.set_prior(data.class_prior())
+            else:
+                rank_zero_warn(
+                    "bias='prior' reads the class prior from MultiLabelDataModule. With other "
+                    "data, call model.head.set_prior(frequencies) first, or the bias starts at 0."
+                )
+
+    def on_fit_start(self) -> None:
+        """Refuse a run that cannot do what its settings ask."""
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        snapshots = any(getattr(callback, "takes_snapshot", False) for callback in callbacks)
+        if isinstance(self.head, CCDHead) and not (snapshots or self.head.active):
+            raise InputError(
+                "A CCDHead needs the ConfounderSnapshot callback to build its prototypes. Add "
+                "it to the Trainer, or use InterventionalHead to train without them."
+            )
+        if self.hparams["head"] is None:
+            rank_zero_warn(
+                "Checkpoints cannot describe this head, so loading one will need head=... again. "
+                "Give a top-level class, or a functools.partial of one with plain arguments."
+            )
+        for stage in self.stages[1:]:
+            check_start_epoch(self.trainer, stage.start_epoch, "A stage")
+
+    def on_train_epoch_start(self) -> None:
+        """Restart the optimiser if a stage begins."""
+        self._train_logits.start(self.trainer.train_dataloader)
+        if self.current_epoch in [stage.start_epoch for stage in self.stages[1:]]:
+            for optimizer in self.trainer.optimizers:
+                optimizer.state.clear()
+            forget_best_scores(self.trainer)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        """Return the loss of a batch of (images, targets)."""
+        logits, targets = self(batch[0]), batch[1].float()
+        loss = self.compute_loss(logits, targets)
+        self._train_logits.update(logits, targets)
+        self.log("train/loss", loss, prog_bar=True, batch_size=len(targets))
+        return loss
+
+    def on_train_epoch_end(self) -> None:
+        """Log the curve by which Liu et al. choose the snapshot's epoch."""
+        if seen := self._train_logits.finish():
+            self.log("train/hard_negative_rate", hard_negative_rate(*seen), sync_dist=True)
+
+    # Evaluation.
+
+    def on_validation_epoch_start(self) -> None:
+        """Begin to collect logits."""
+        self._eval_logits.start(self.trainer.val_dataloaders)
+
+    def on_test_epoch_start(self) -> None:
+        """Begin to collect logits."""
+        self._eval_logits.start(self.trainer.test_dataloaders)
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        """Collect a batch's logits."""
+        self._eval_logits.update(self(batch[0]), batch[1])
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        """Collect a batch's logits."""
+        self._eval_logits.update(self(batch[0]), batch[1])
+
+    def predict_step(
+        self, batch: Batch | Tensor, batch_idx: int, dataloader_idx: int = 0
+    ) -> Tensor:
+        """Return the (B, M) probabilities of a batch of images, with or without targets."""
+        logits: Tensor = self(batch if isinstance(batch, Tensor) else batch[0])
+        return logits.float().sigmoid()
+
+    def on_validation_epoch_end(self) -> None:
+        """Log the scores under ``val/``."""
+        scores = self._log_scores("val")
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            self._validated = (self.global_step, scores)
+
+    def on_test_epoch_end(self) -> None:
+        """Log the scores under ``test/``."""
+        self._log_scores("test")
+
+    def _log_scores(self, prefix: str) -> dict[str, float]:
+        seen = self._eval_logits.finish()
+        scores = self.compute_metrics(*seen) if seen else {}
+        for name, value in scores.items():
+            # Every rank has the same value; sync_dist only tells Lightning so.
+            self.log(f"{prefix}/{name}", value, prog_bar=name == "mAP", sync_dist=True)
+        return {name: float(value) for name, value in scores.items()}
+
+    # Agreement with the data and with checkpoints.
+
+    def use_data(self, classes: Sequence[str], preprocessing_choices: Mapping[str, Any]) -> None:
+        """Check a DataModule's classes, and adopt the ``Preprocessing`` fields that it sets."""
+        if list(classes) != self.classes:
+            raise InputError(
+                describe_class_mismatch("the data", classes, "the model", self.classes)
+            )
+        self._data_choices = dict(preprocessing_choices)
+        self._adopt(preprocessing_choices)
+
+    def _adopt(self, choices: Mapping[str, Any]) -> None:
+        preprocessing = replace(self.preprocessing, **choices)
+        if preprocessing.image_size != self.preprocessing.image_size:
+            self.backbone.resize(preprocessing.image_size)
+        self.preprocessing = preprocessing
+        self.hparams["image_size"] = preprocessing.image_size
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Make the checkpoint enough to predict from, offline."""
+        step, scores = self._validated
+        scores = scores if step == self.global_step else {}
+        model_class = specs.class_path(type(self))
+        record = Record(model_class, self.backbone.name, self.classes, self.preprocessing, scores)
+        record.add_to(checkpoint)
+        checkpoint["hyper_parameters"] = storable_arguments(dict(self.hparams))
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Refuse a checkpoint of another model, and take over its preprocessing."""
+        record = Record.of(checkpoint)
+        if record.classes != self.classes:
+            raise InputError(
+                describe_class_mismatch("the checkpoint", record.classes, "this run", self.classes)
+                + " To train on from its weights with other classes, use init_from."
+            )
+        saved = record.preprocessing
+        if self.backbone.fixed_size and saved.image_size != self.preprocessing.image_size:
+            raise InputError(
+                f"The checkpoint's {record.backbone} is built for {saved.image_size} px, not "
+                f"{self.preprocessing.image_size}. To change its size, use init_from."
+            )
+        self._adopt(asdict(saved) | self._data_choices)
+        if self.preprocessing != saved:
+            rank_zero_warn(f"The checkpoint has {saved}, but this run uses {self.preprocessing}.")
+        if checkpoint["hyper_parameters"].get("loss") is None and not self.loss.state_dict():
+            # A loss that could not be described is not needed for predicting.
+            state = checkpoint["state_dict"]
+            checkpoint["state_dict"] = {k: state[k] for k in state if not k.startswith("loss.")}
+
+
+def _checked_classes(classes: Sequence[str]) -> list[str]:
+    names = [] if isinstance(classes, str | int) else [str(name) for name in classes]
+    if not names or len(set(names)) != len(names):
+        raise InputError(f"classes must be a list of different names, but is {classes!r}.")
+    return names

@@ -1,0 +1,10 @@
+"""Heads: modules built from (in_features, num_classes) that map pooled features to logits.
+
+A head that sets ``needs_feature_map = True`` also gets the (B, C, H, W) map, as a second argument.
+"""
+
+from lightning_debias.models.heads.ccd import CCDHead
+from lightning_debias.models.heads.interventional import InterventionalHead
+from lightning_debias.models.heads.linear import LinearHead
+
+__all__ = ["CCDHead", "InterventionalHead", "LinearHead"]

@@ -1,0 +1,98 @@
+"""Describe heads and losses as ``class_path`` and ``init_args``, and build them again.
+
+A checkpoint holds these descriptions, never objects, so that it opens with ``weights_only=True``.
+"""
+
+import importlib
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import PurePath
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from lightning_debias.errors import InputError
+
+Spec = dict[str, Any]
+T = TypeVar("T")
+
+
+def plain(value: Any) -> Any:
+    """Return ``value`` as tensors and built-in types, or raise ``TypeError``."""
+    if value is None or type(value) in (bool, int, float, str, Tensor):
+        return value
+    if isinstance(value, PurePath | str):
+        return str(value)
+    if isinstance(value, Mapping):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if getattr(value, "shape", None) == ():  # A NumPy scalar.
+        return plain(value.item())
+    raise TypeError(f"{type(value).__name__} is not a plain value")
+
+
+def class_path(cls: type) -> str:
+    """Return a class's import path. Ours go by their public names, which outlive file moves."""
+    if getattr(importlib.import_module("lightning_debias"), cls.__name__, None) is cls:
+        return f"lightning_debias.{cls.__name__}"
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def import_class(path: str, base: type[T]) -> type[T]:
+    """Import a subclass of ``base``. Anything else is refused: a checkpoint may name anything."""
+    module, _, name = path.rpartition(".")
+    try:
+        found = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"Cannot import {path} ({error}). The class must be at the top level of a module "
+            "that is installed or on PYTHONPATH."
+        ) from error
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise InputError(f"{path} is not a subclass of {base.__name__}.")
+    return found
+
+
+def factory(spec: Mapping[str, Any]) -> Callable[..., nn.Module]:
+    """Return the function that builds the module which ``spec`` describes."""
+    return partial(import_class(spec["class_path"], nn.Module), **spec.get("init_args", {}))
+
+
+def describe(module: nn.Module, made_by: object = None, skip: int = 0) -> Spec | None:
+    """Return the description that rebuilds ``module``, or None if there can be none.
+
+    Args:
+        module: A head or loss.
+        made_by: What built it. The class or a partial of it states the arguments; failing that,
+            they are read from the module's attributes of the same names.
+        skip: Leading arguments to leave out, such as a head's two sizes.
+    """
+    cls = type(module)
+    if "." in cls.__qualname__:
+        return None
+    parameters = [
+        parameter
+        for parameter in list(inspect.signature(cls).parameters.values())[skip:]
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    ]
+    # Defaults are written out, so that a later change of default cannot alter a saved model.
+    args = {p.name: p.default for p in parameters if p.default is not p.empty}
+    if isinstance(made_by, partial) and cls in (made_by.func, *made_by.args):
+        args |= made_by.keywords
+    elif made_by is not cls:
+        if any(p.default is not None and not hasattr(module, p.name) for p in parameters):
+            return None
+        args = {p.name: _argument(module, p) for p in parameters}
+    try:
+        return {"class_path": class_path(cls), "init_args": plain(args)}
+    except TypeError:
+        return None
+
+
+def _argument(module: nn.Module, parameter: inspect.Parameter) -> object:
+    value = getattr(module, parameter.name, None)
+    if isinstance(parameter.default, bool) and (value is None or isinstance(value, Tensor)):
+        return value is not None  # As in nn.Linear, bias=True leaves a parameter named bias.
+    return value

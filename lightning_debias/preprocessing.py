@@ -1,0 +1,62 @@
+"""How a photo becomes a network's input: the description that model and data share."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from timm.data.config import resolve_model_data_config
+from timm.data.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from torch import nn
+
+from lightning_debias.errors import InputError, check_choice
+
+Resize = Literal["squash", "crop"]
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """The deterministic steps from a photo to a tensor. It is saved in every checkpoint.
+
+    Attributes:
+        image_size: Side of the square input, in pixels.
+        resize: ``"squash"`` ignores the aspect ratio. ``"crop"`` scales the short side to 256/224
+            of ``image_size`` and takes the centre.
+        interpolation: A PIL filter's name.
+        mean: Subtracted from RGB values in [0, 1].
+        std: Then divided into them.
+    """
+
+    image_size: int = 224
+    resize: Resize = "squash"
+    interpolation: str = "bilinear"
+    mean: tuple[float, ...] = IMAGENET_DEFAULT_MEAN
+    std: tuple[float, ...] = IMAGENET_DEFAULT_STD
+
+    def __post_init__(self) -> None:
+        """Check the values."""
+        check_choice("resize", self.resize, get_args(Resize))
+        if not isinstance(self.image_size, int) or self.image_size < 1:
+            raise InputError(f"image_size must be a positive integer, but is {self.image_size!r}.")
+        if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0:
+            raise InputError(
+                "mean and std need three values each, with std above 0, but are "
+                f"{self.mean} and {self.std}."
+            )
+
+    @classmethod
+    def of(cls, module: nn.Module | None) -> "Preprocessing":
+        """Return what a module expects: its own statement, its timm network's, or ImageNet's."""
+        stated = getattr(module, "preprocessing", None)
+        if isinstance(stated, cls):
+            return stated
+        for child in module.modules() if module is not None else ():
+            if hasattr(child, "pretrained_cfg"):
+                config = resolve_model_data_config(child)
+                # pretrained_cfg keeps the weights' size even when the network was built at another.
+                built_size = getattr(getattr(child, "patch_embed", None), "img_size", None)
+                return cls(
+                    image_size=(built_size or config["input_size"])[-1],
+                    interpolation=config["interpolation"],
+                    mean=tuple(config["mean"]),
+                    std=tuple(config["std"]),
+                )
+        return cls()

@@ -1,0 +1,36 @@
+"""CSV files in which names stay text."""
+
+import csv
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from lightning_debias.errors import InputError
+
+# Names that already begin with apostrophes gain one too, so that removing one undoes the escape.
+_FORMULA = re.compile(r"'*([\t\r]|\s*[=+\-@])")
+
+
+def write_csv(path: Path, rows: Iterable[Sequence[str | float]]) -> None:
+    """Write UTF-8 rows as they come. An earlier file is replaced only once all are written.
+
+    Text that a spreadsheet would run as a formula gets a leading apostrophe.
+    """
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give the name of a CSV file.")
+    draft = path.with_name(f".{path.name}.{os.getpid()}.part")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            csv.writer(file).writerows([_as_cell(value) for value in row] for row in rows)
+        draft.replace(path)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+    finally:
+        if draft.exists():
+            draft.unlink()
+
+
+def _as_cell(value: str | float) -> str | float:
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value

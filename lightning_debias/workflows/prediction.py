@@ -1,0 +1,93 @@
+"""Score a folder of photos from a checkpoint alone."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_debias.data.photos import find_photos, load_photo
+from lightning_debias.data.transforms import Transform, build_transform
+from lightning_debias.errors import InputError
+from lightning_debias.hardware import choose_device
+from lightning_debias.models.loading import load_model
+from lightning_debias.report.spreadsheet import write_csv
+
+
+def predict(
+    ckpt_path: str | Path,
+    images: str | Path,
+    out: str | Path,
+    batch_size: int = 32,
+    device: str | None = None,
+    num_workers: int = 0,
+) -> int:
+    """Score a folder of photos: a CSV row an image, with a probability for each class.
+
+    Photos that cannot be read are named in an error, after all the others have been written.
+
+    Args:
+        ckpt_path: A checkpoint. It holds the classes and the preprocessing.
+        images: The folder, which is searched at every depth.
+        out: The CSV file to write.
+        batch_size: Photos scored at once.
+        device: Such as "cpu" or "cuda:1". By default, the first GPU if there is one.
+        num_workers: Processes that decode photos.
+
+    Returns:
+        The number of photos scored.
+    """
+    folder, out = Path(images).expanduser(), Path(out).expanduser()
+    if batch_size < 1 or num_workers < 0:
+        raise InputError("batch_size must be at least 1, and num_workers at least 0.")
+    paths = find_photos(folder)
+    model = load_model(ckpt_path).to(choose_device(device))
+    if out.exists() and any(out.samefile(Path(p).expanduser()) for p in [ckpt_path, *paths]):
+        raise InputError(f"Writing to {out} would destroy one of the inputs.")
+    photos = _Photos(paths, build_transform(model.preprocessing))
+    loader = DataLoader(photos, batch_size, num_workers=num_workers, collate_fn=list)
+    failures: list[str] = []
+
+    def rows() -> Iterator[Sequence[str | float]]:
+        yield ["image", *model.classes]
+        console = Console(stderr=True)
+        for batch in track(loader, "Scoring", console=console, disable=not console.is_terminal):
+            failures.extend(photo for _, photo in batch if isinstance(photo, str))
+            readable = {path: photo for path, photo in batch if isinstance(photo, Tensor)}
+            if not readable:
+                continue
+            with torch.inference_mode():
+                logits = model(torch.stack(list(readable.values())).to(model.device))
+            # In fp32 the sigmoid reaches 1 at a logit of 17, and the ranking would be lost.
+            for path, scores in zip(
+                readable, logits.cpu().double().sigmoid().tolist(), strict=True
+            ):
+                yield [path.relative_to(folder).as_posix(), *scores]
+
+    write_csv(out, rows())
+    scored = len(paths) - len(failures)
+    if failures:
+        summary = f"Wrote {scored:,} photos to {out}, but left out {len(failures):,}:"
+        raise InputError("\n  ".join([summary, *failures]))
+    return scored
+
+
+class _Photos(Dataset[tuple[Path, Tensor | str]]):
+    """Each photo's path, with its tensor or with the reason why it has none."""
+
+    def __init__(self, paths: list[Path], transform: Transform) -> None:
+        self.paths = paths
+        self.transform = transform
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> tuple[Path, Tensor | str]:
+        path = self.paths[index]
+        try:
+            return path, self.transform(load_photo(path))
+        except InputError as error:
+            return path, str(error)
