@@ -94,8 +94,9 @@ class ConfounderSnapshot(StageCallback):
         sums, counts, features = self._measure(trainer, head)
         self._report_empty_classes(trainer, counts)
         with isolate_rng():
+            torch.manual_seed(torch.initial_seed() + 1)  # The same draw in a resumed run.
             renewed = head.activate(sums / counts.clamp(min=1)[:, None], counts > 0)
-        copy_from_rank_zero(head)  # The ranks have drawn different random weights.
+        copy_from_rank_zero(head)  # Unseeded ranks have drawn different weights.
         if head.keep_mean_logits:
             _restore_mean_logits(trainer, head, features)
         for optimizer in trainer.optimizers:

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import textwrap
 from collections.abc import Sequence
 
 from lightning_debias import __version__
@@ -68,10 +69,13 @@ def _predict(args: list[str]) -> None:
 
 
 def _user_message(error: BaseException | None) -> str | None:
-    """Return the message of an ``InputError``, also one that jsonargparse has wrapped."""
+    """Return the message of a user's mistake, also one that jsonargparse has wrapped."""
     while error is not None:
         if isinstance(error, InputError):
             # A loader's worker puts its traceback in front of the message.
             return str(error).rpartition(f"{InputError.__name__}: ")[2].strip()
+        if isinstance(error, RuntimeError) and "in loading state_dict" in str(error):
+            details = textwrap.shorten(str(error), 400)
+            return f"The checkpoint's weights do not fit the model of this run. {details}"
         error = error.__cause__
     return None

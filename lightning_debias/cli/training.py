@@ -14,6 +14,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 import lightning_debias.callbacks  # noqa: F401  (A config can then name them without a path.)
 from lightning_debias.cli.parser import Parser
+from lightning_debias.cli.progress import EpochLine
 from lightning_debias.cli.restoring import find_ckpt_path, with_checkpoint_settings
 from lightning_debias.data import MultiLabelDataModule
 from lightning_debias.errors import InputError
@@ -104,7 +105,8 @@ class DebiasCLI(LightningCLI):
             best = ModelCheckpoint(filename="best", monitor="val/mAP", mode="max")
             if config.limit_val_batches != 0:
                 callbacks = [*callbacks, best]
-            kwargs["callbacks"] = [*callbacks, ModelCheckpoint(filename="last")]
+            callbacks = [*callbacks, ModelCheckpoint(filename="last")]
+        kwargs["callbacks"] = [*callbacks, EpochLine()]
         try:
             trainer = super().instantiate_trainer(**kwargs)
         except (MisconfigurationException, ValueError) as error:
@@ -133,7 +135,7 @@ class DebiasCLI(LightningCLI):
         elif self.trainer.is_global_zero:
             checkpoint = read_checkpoint(path)
             if "mAP" in (scores := Record.of(checkpoint).scores):
-                print_scores(scores, f"Validation after {checkpoint['epoch'] + 1} epochs")
+                print_scores(scores, f"Validation, epoch {checkpoint['epoch']}")
             print(f"\nCheckpoint: {path}")
 
     def validate(self, **kwargs: Any) -> None:

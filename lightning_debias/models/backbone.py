@@ -100,7 +100,7 @@ class Backbone(nn.Module):
         if not self.frozen_stages:
             return
         matcher = self.network.group_matcher(coarse=True)
-        stages = list(group_parameters(self.network, matcher, output_values=True).values())
+        stages = list(group_parameters(self.network, matcher, return_values=True).values())
         if not -1 <= self.frozen_stages <= len(stages):
             raise InputError(
                 f"frozen_stages is {self.frozen_stages}, but {self.name} has {len(stages)} stages, "
@@ -141,6 +141,7 @@ def _look_up(name: str) -> tuple[str, dict[str, Any], bool]:
             config, architecture, args = load(location)
         except Exception as error:
             raise InputError(f"Cannot read the backbone {name!r}: {error}") from error
+        args.pop("num_classes", None)
         return architecture, args, bool(config.get("fixed_input_size"))
     architecture, _ = split_model_name_tag(name)
     if not timm.is_model(architecture):

@@ -5,7 +5,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
@@ -13,11 +12,9 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from lightning_debias.errors import InputError, describe_class_mismatch
 from lightning_debias.hardware import check_device
-from lightning_debias.metrics import hard_negative_rate, summarise
 from lightning_debias.models import specs
 from lightning_debias.models.backbone import Backbone
 from lightning_debias.models.checkpoint import Record, storable_arguments
-from lightning_debias.models.evaluation import EpochLogits
 from lightning_debias.models.heads import CCDHead, LinearHead
 from lightning_debias.models.losses import BinaryCrossEntropyLoss, loss_on_known
 from lightning_debias.models.optimizers import optimizer_class, parameter_groups
@@ -29,13 +26,12 @@ from lightning_debias.models.stages import (
     rate_factor,
     steps_in_epoch,
 )
+from lightning_debias.models.steps import ScoredModule
 from lightning_debias.models.transfer import Donor
 from lightning_debias.preprocessing import Preprocessing
 
-Batch = Sequence[Tensor]
 
-
-class MultiLabelClassifier(LightningModule):
+class MultiLabelClassifier(ScoredModule):
     """A multi-label image classifier on any timm backbone.
 
     Args:
@@ -130,11 +126,6 @@ class MultiLabelClassifier(LightningModule):
                 "stages": [asdict(stage) for stage in self.stages[1:]],
             }
         )
-        self._train_logits = EpochLogits()
-        self._eval_logits = EpochLogits()
-        self._validated: tuple[int, dict[str, float]] = (-1, {})
-
-    # What a subclass is likely to override.
 
     def forward(self, images: Tensor) -> Tensor:
         """Return the (B, M) logits of normalised (B, 3, S, S) images."""
@@ -147,11 +138,6 @@ class MultiLabelClassifier(LightningModule):
     def compute_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Return the loss. Targets may hold -1 for unknown."""
         return loss_on_known(self.loss, logits, targets)
-
-    def compute_metrics(self, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Return the figures to log, from a whole split's logits and targets."""
-        scores = summarise(logits, targets, self.classes)
-        return {"loss": self.compute_loss(logits, targets), **scores}
 
     # Training.
 
@@ -210,67 +196,11 @@ class MultiLabelClassifier(LightningModule):
 
     def on_train_epoch_start(self) -> None:
         """Restart the optimiser if a stage begins."""
-        self._train_logits.start(self.trainer.train_dataloader)
+        super().on_train_epoch_start()
         if self.current_epoch in [stage.start_epoch for stage in self.stages[1:]]:
             for optimizer in self.trainer.optimizers:
                 optimizer.state.clear()
             forget_best_scores(self.trainer)
-
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        """Return the loss of a batch of (images, targets)."""
-        logits, targets = self(batch[0]), batch[1].float()
-        loss = self.compute_loss(logits, targets)
-        self._train_logits.update(logits, targets)
-        self.log("train/loss", loss, prog_bar=True, batch_size=len(targets))
-        return loss
-
-    def on_train_epoch_end(self) -> None:
-        """Log the curve by which Liu et al. choose the snapshot's epoch."""
-        if seen := self._train_logits.finish():
-            self.log("train/hard_negative_rate", hard_negative_rate(*seen), sync_dist=True)
-
-    # Evaluation.
-
-    def on_validation_epoch_start(self) -> None:
-        """Begin to collect logits."""
-        self._eval_logits.start(self.trainer.val_dataloaders)
-
-    def on_test_epoch_start(self) -> None:
-        """Begin to collect logits."""
-        self._eval_logits.start(self.trainer.test_dataloaders)
-
-    def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        """Collect a batch's logits."""
-        self._eval_logits.update(self(batch[0]), batch[1])
-
-    def test_step(self, batch: Batch, batch_idx: int) -> None:
-        """Collect a batch's logits."""
-        self._eval_logits.update(self(batch[0]), batch[1])
-
-    def predict_step(
-        self, batch: Batch | Tensor, batch_idx: int, dataloader_idx: int = 0
-    ) -> Tensor:
-        """Return the (B, M) probabilities of a batch of images, with or without targets."""
-        logits: Tensor = self(batch if isinstance(batch, Tensor) else batch[0])
-        return logits.float().sigmoid()
-
-    def on_validation_epoch_end(self) -> None:
-        """Log the scores under ``val/``."""
-        scores = self._log_scores("val")
-        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
-            self._validated = (self.global_step, scores)
-
-    def on_test_epoch_end(self) -> None:
-        """Log the scores under ``test/``."""
-        self._log_scores("test")
-
-    def _log_scores(self, prefix: str) -> dict[str, float]:
-        seen = self._eval_logits.finish()
-        scores = self.compute_metrics(*seen) if seen else {}
-        for name, value in scores.items():
-            # Every rank has the same value; sync_dist only tells Lightning so.
-            self.log(f"{prefix}/{name}", value, prog_bar=name == "mAP", sync_dist=True)
-        return {name: float(value) for name, value in scores.items()}
 
     # Agreement with the data and with checkpoints.
 
@@ -292,8 +222,7 @@ class MultiLabelClassifier(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Make the checkpoint enough to predict from, offline."""
-        step, scores = self._validated
-        scores = scores if step == self.global_step else {}
+        scores = self.validation_scores
         model_class = specs.class_path(type(self))
         record = Record(model_class, self.backbone.name, self.classes, self.preprocessing, scores)
         record.add_to(checkpoint)
@@ -316,6 +245,9 @@ class MultiLabelClassifier(LightningModule):
         self._adopt(asdict(saved) | self._data_choices)
         if self.preprocessing != saved:
             rank_zero_warn(f"The checkpoint has {saved}, but this run uses {self.preprocessing}.")
+        saved_head, head = checkpoint["hyper_parameters"].get("head"), self.hparams["head"]
+        if saved_head and head and specs.differ(saved_head, head):
+            rank_zero_warn(f"The checkpoint's head is {saved_head}, but this run's is {head}.")
         if checkpoint["hyper_parameters"].get("loss") is None and not self.loss.state_dict():
             # A loss that could not be described is not needed for predicting.
             state = checkpoint["state_dict"]

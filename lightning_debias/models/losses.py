@@ -31,9 +31,6 @@ class MultiLabelLoss(nn.Module):
 class BinaryCrossEntropyLoss(MultiLabelLoss):
     """Binary cross-entropy."""
 
-    def __init__(self) -> None:
-        super().__init__()
-
     def entries(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Return the (B, M) losses."""
         return F.binary_cross_entropy_with_logits(logits, targets, reduction="none")

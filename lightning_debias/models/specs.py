@@ -72,16 +72,16 @@ def describe(module: nn.Module, made_by: object = None, skip: int = 0) -> Spec |
     cls = type(module)
     if "." in cls.__qualname__:
         return None
-    parameters = [
-        parameter
-        for parameter in list(inspect.signature(cls).parameters.values())[skip:]
-        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-    ]
+    signature = list(inspect.signature(cls).parameters.values())
+    named = [p for p in signature if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    parameters = named[skip:]
     # Defaults are written out, so that a later change of default cannot alter a saved model.
     args = {p.name: p.default for p in parameters if p.default is not p.empty}
-    if isinstance(made_by, partial) and cls in (made_by.func, *made_by.args):
-        args |= made_by.keywords
-    elif made_by is not cls:
+    if isinstance(made_by, partial) and (made_by.func, *made_by.args)[-1] is cls:
+        args |= made_by.keywords  # jsonargparse's partials take the class as their last argument.
+    elif made_by is not cls and cls.__init__ is not nn.Module.__init__:
+        if named != signature:
+            return None
         if any(p.default is not None and not hasattr(module, p.name) for p in parameters):
             return None
         args = {p.name: _argument(module, p) for p in parameters}
@@ -89,6 +89,15 @@ def describe(module: nn.Module, made_by: object = None, skip: int = 0) -> Spec |
         return {"class_path": class_path(cls), "init_args": plain(args)}
     except TypeError:
         return None
+
+
+def differ(saved: Spec, current: Spec) -> bool:
+    """Whether two descriptions disagree. An argument that only one of them knows does not count."""
+    shared = saved["init_args"].keys() & current["init_args"].keys()
+    pairs = [(saved["init_args"][name], current["init_args"][name]) for name in shared]
+    return saved["class_path"] != current["class_path"] or any(
+        a != b for a, b in pairs if not isinstance(a, Tensor) and not isinstance(b, Tensor)
+    )
 
 
 def _argument(module: nn.Module, parameter: inspect.Parameter) -> object:

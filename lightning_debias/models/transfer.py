@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_debias.errors import InputError
 from lightning_debias.models.checkpoint import Record, read_checkpoint
-from lightning_debias.models.specs import Spec
+from lightning_debias.models.specs import Spec, differ
 
 _CLASS_ROWS = ("weight", "bias", "classifier.weight", "classifier.bias")
 
@@ -38,7 +38,12 @@ class Donor:
     def give_head(self, head: nn.Module, spec: Spec | None, classes: Sequence[str]) -> None:
         """Load the whole head if it is the same; else the rows of classes with the same name."""
         theirs, state = self.record.classes, self._part("head.")
-        if spec is not None and spec == self._head_spec and list(classes) == theirs:
+        if (
+            spec
+            and self._head_spec
+            and not differ(self._head_spec, spec)
+            and list(classes) == theirs
+        ):
             head.load_state_dict(state)
             rank_zero_info(f"Starting from the backbone and head of {self.path}.")
             return

@@ -1,0 +1,49 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_debias.data import write_scenes
+from tests.helpers import EXAMPLES, QUIET, run_cli
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """Each test has its own folder and seed, and leaves the environment as it was."""
+    monkeypatch.chdir(tmp_path)
+    environment = dict(os.environ)
+    torch.manual_seed(0)
+    yield
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """A COCO layout whose validation set does not divide among two ranks."""
+    root = tmp_path_factory.mktemp("data") / "scenes"
+    write_scenes(root, train=48, val=21)
+    return root
+
+
+@pytest.fixture(scope="session")
+def trained(scenes, tmp_path_factory):
+    """The folder of one CCD run of the CLI, with settings that differ from every default."""
+    folder = tmp_path_factory.mktemp("run")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "environ", dict(os.environ))
+        run_cli(
+            f"fit --config {EXAMPLES}/quickstart.yaml --data.root {scenes} {QUIET}",
+            "--data.image_size 40 --data.augment random_crop --data.mean [0.2,0.3,0.4]",
+            "--data.drop_unlabelled true --data.batch_size 8",
+            f"--trainer.max_epochs 5 --trainer.default_root_dir {folder}",
+        )
+    return folder / "lightning_logs" / "version_0"
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("LIGHTNING_DEBIAS_DATA"):
+        pytest.skip("LIGHTNING_DEBIAS_DATA is not set")
+    return Path(os.environ["LIGHTNING_DEBIAS_DATA"])

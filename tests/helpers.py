@@ -1,0 +1,86 @@
+import csv
+from pathlib import Path
+
+import lightning as L
+import numpy as np
+import torch
+from PIL import Image
+
+from lightning_debias import MultiLabelClassifier, MultiLabelDataModule
+from lightning_debias.cli import main
+from lightning_debias.data.scenes import CLASSES
+
+REPOSITORY = Path(__file__).parent.parent
+EXAMPLES = REPOSITORY / "examples"
+QUIET = (
+    "--trainer.accelerator cpu --trainer.enable_progress_bar false "
+    "--trainer.enable_model_summary false"
+)
+
+
+def run_cli(*parts):
+    main(" ".join(map(str, parts)).split())
+
+
+def make_trainer(**options):
+    defaults = {
+        "accelerator": "cpu",
+        "max_epochs": 2,
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    return L.Trainer(**defaults | options)
+
+
+def make_model(backbone="test_resnet", classes=CLASSES, **options):
+    return MultiLabelClassifier(backbone, classes, **{"pretrained": False, "lr": 1e-2} | options)
+
+
+def make_data(root, **options):
+    return MultiLabelDataModule(root, **{"image_size": 32, "batch_size": 8} | options)
+
+
+def save(model, path="model.ckpt"):
+    trainer = make_trainer()
+    trainer.strategy.connect(model)
+    trainer.save_checkpoint(path)
+    return Path(path)
+
+
+def whole(loader):
+    images, targets = zip(*loader, strict=True)
+    return torch.cat(images), torch.cat(targets)
+
+
+@torch.no_grad()
+def logits_of(model, images):
+    return model.eval()(images)
+
+
+def class_means(features, targets):
+    return torch.stack([features[column == 1].mean(dim=0) for column in targets.T])
+
+
+def read_csv(path):
+    with open(path, encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def write_voc(root, lists, year=2007):
+    """Write {split: {class: flags}} as VOC's class lists, with a photo for each line."""
+    release = root / "VOCdevkit" / f"VOC{year}"
+    (release / "ImageSets/Main").mkdir(parents=True)
+    (release / "JPEGImages").mkdir()
+    rng = np.random.default_rng(0)
+    for number, (split, columns) in enumerate(lists.items()):
+        for name, flags in columns.items():
+            ids = [f"00{number}{row:03d}" for row in range(len(flags))]
+            lines = [f"{id_} {flag:2d}\n" for id_, flag in zip(ids, flags, strict=True)]
+            (release / f"ImageSets/Main/{name}_{split}.txt").write_text("".join(lines))
+        (release / f"ImageSets/Main/{split}.txt").write_text("\n".join(ids))
+        for id_ in ids:
+            pixels = rng.integers(256, size=(30, 40, 3), dtype=np.uint8)
+            Image.fromarray(pixels).save(release / f"JPEGImages/{id_}.jpg")
+    return release

@@ -1,0 +1,112 @@
+from functools import partial
+
+import pytest
+import timm
+import torch
+
+from lightning_debias import CCDHead, InputError, load_model
+from lightning_debias.callbacks import ConfounderSnapshot
+from lightning_debias.models.backbone import Backbone
+from tests.helpers import logits_of, make_data, make_model, make_trainer, save
+
+VIT = {"embed_dim": 24, "depth": 2, "num_heads": 2}
+SWIN = {"embed_dim": 8, "depths": [2, 1, 1, 1], "num_heads": [1, 1, 1, 1]}
+# The name, what shrinks it, an input size that is not its default, and the side of its map.
+FAMILIES = [
+    ("resnet18", {"channels": [8, 8, 16, 16]}, 64, 2),
+    ("test_convnext", {}, 64, 2),
+    ("test_efficientnet", {}, 64, 2),
+    ("mobilenetv3_small_050", {}, 64, 2),
+    ("mobilenetv4_conv_small_035", {}, 64, 2),
+    ("vit_tiny_patch16_224", VIT, 48, 3),
+    ("vit_small_patch14_reg4_dinov2", VIT, 56, 4),
+    ("deit_tiny_distilled_patch16_224", VIT, 48, 3),
+    ("swin_tiny_patch4_window7_224", SWIN, 96, 3),
+]
+families = pytest.mark.parametrize(
+    ("name", "args", "size", "side"), FAMILIES, ids=[family[0] for family in FAMILIES]
+)
+
+
+@families
+def test_features_are_timms_own(name, args, size, side):
+    backbone = Backbone(name, image_size=size, args=args).eval()
+    images = torch.randn(2, 3, size, size)
+    pooled, unpooled = backbone(images)
+    assert pooled.shape == (2, backbone.out_features)
+    torch.testing.assert_close(pooled, backbone.network(images), atol=1e-4, rtol=1e-4)
+    _, (expected,) = backbone.network.forward_intermediates(images, indices=1, norm=True)
+    feature_map = backbone.as_map(unpooled)
+    assert feature_map.shape == (2, backbone.network.num_features, side, side)
+    if "efficientnet" not in name:  # Its last stage is followed by one more convolution.
+        torch.testing.assert_close(feature_map, expected, atol=1e-4, rtol=1e-4)
+
+
+@families
+def test_trains_through_the_snapshot_at_the_datas_size_and_reloads(name, args, size, side, scenes):
+    model = make_model(name, head=CCDHead, backbone_args=args, frozen_stages=1)
+    trainer = make_trainer(callbacks=ConfounderSnapshot(1), limit_train_batches=1)
+    trainer.fit(model, make_data(scenes, image_size=size, batch_size=24))
+    assert all(p.grad is not None for p in model.parameters() if p.requires_grad)
+    trainer.save_checkpoint("model.ckpt")
+    loaded, images = load_model("model.ckpt"), torch.randn(2, 3, size, size)
+    assert loaded.head.active
+    assert loaded.preprocessing.image_size == size
+    assert logits_of(loaded, images).equal(logits_of(model, images))
+
+
+@pytest.mark.parametrize(
+    ("name", "args"), [("vit_tiny_patch16_224", VIT), ("swin_tiny_patch4_window7_224", SWIN)]
+)
+def test_resizing_gives_what_timm_loads_at_that_size(name, args):
+    source = timm.create_model(name, **args)
+    torch.save(source.state_dict(), "weights.pth")
+    direct = Backbone(name, "weights.pth", image_size=96, args=args).eval()
+    resized = Backbone(name, "weights.pth", args=args).eval()
+    resized.resize(96)
+    images = torch.randn(2, 3, 96, 96)
+    torch.testing.assert_close(resized(images)[0], direct(images)[0])
+
+
+def test_a_local_hub_folder_is_not_needed_to_reload(tmp_path):
+    source = timm.create_model("test_resnet").eval()
+    timm.models._hub.save_for_hf(source, tmp_path / "hub", safe_serialization=True)
+    model = make_model("local-dir:hub", pretrained=True)
+    assert model.backbone.network.conv1[0].weight.equal(source.conv1[0].weight)
+    path = save(model)
+    (tmp_path / "hub").rename("gone")
+    assert load_model(path).backbone.network.conv1[0].weight.equal(source.conv1[0].weight)
+
+
+@pytest.mark.parametrize(
+    ("stages", "learning"), [(3, {"layer3", "layer4"}), (-1, set())], ids=["early", "all"]
+)
+def test_frozen_stages_keep_weights_and_statistics(stages, learning, scenes):
+    model = make_model(frozen_stages=stages).train()
+    before = {name: value.clone() for name, value in model.backbone.network.state_dict().items()}
+    make_trainer().fit(model, make_data(scenes))
+    after = model.backbone.network.state_dict()
+    assert {
+        name.split(".")[0] for name in before if not before[name].equal(after[name])
+    } == learning
+
+
+def test_max_pooling_is_refused_where_the_map_is_narrower():
+    model = make_model("mobilenetv3_small_050", head=partial(CCDHead, pooling="max"))
+    with pytest.raises(InputError, match="layers after its pooling"):
+        model(torch.randn(2, 3, 32, 32))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"name": "resnet118"}, "Did you mean 'resnet18'"),
+        ({"name": "resnet18.a1_in1"}, "Did you mean 'resnet18.a1_in1k'"),
+        ({"name": "test_resnet", "frozen_stages": 9}, "has 5 stages"),
+        ({"name": "test_resnet", "pretrained": "absent.pth"}, "does not exist"),
+        ({"name": "test_resnet", "args": {"colour": 1}}, "colour"),
+    ],
+)
+def test_bad_settings(options, message):
+    with pytest.raises(InputError, match=message):
+        Backbone(**options)

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision import transforms as v1
+
+from lightning_debias.data import read_labels, write_scenes
+from lightning_debias.data.photos import load_photo
+from lightning_debias.data.scenes import PLANTED_PAIRS
+from lightning_debias.data.transforms import build_transform, cutout
+from lightning_debias.preprocessing import Preprocessing
+
+PHOTO = Image.fromarray(np.random.default_rng(0).integers(256, size=(90, 130, 3), dtype=np.uint8))
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "name", "shown"),
+    [
+        ("L", 100, "grey.png", (100, 100, 100)),
+        ("I;16", 100 * 257, "deep.png", (100, 100, 100)),
+        ("RGBA", (255, 0, 0, 0), "clear.png", (255, 255, 255)),
+        ("CMYK", (255, 0, 0, 0), "print.tif", (0, 255, 255)),
+        ("P", (9, 8, 7), "palette.gif", (9, 8, 7)),
+    ],
+)
+def test_photos_load_as_a_viewer_shows_them(mode, colour, name, shown, tmp_path):
+    Image.new(mode, (4, 4), colour).save(name)
+    assert load_photo(tmp_path / name).getpixel((0, 0)) == shown
+
+
+def test_exif_rotation(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    PHOTO.save("turned.png", exif=exif)
+    assert np.array_equal(load_photo(tmp_path / "turned.png"), np.rot90(PHOTO, -1))
+
+
+@pytest.mark.parametrize(
+    ("resize", "augment", "steps"),
+    [
+        ("squash", "none", [v1.Resize((224, 224))]),
+        ("crop", "none", [v1.Resize(256), v1.CenterCrop(224)]),
+        ("crop", "random_resized_crop", [v1.RandomResizedCrop(224), v1.RandomHorizontalFlip()]),
+    ],
+)
+def test_transforms_equal_the_usual_recipes(resize, augment, steps):
+    settings = Preprocessing(resize=resize)
+    usual = v1.Compose([*steps, v1.ToTensor(), v1.Normalize(settings.mean, settings.std)])
+    results = []
+    for transform in (build_transform(settings, augment), usual):
+        torch.manual_seed(0)
+        results.append(transform(PHOTO))
+    torch.testing.assert_close(*results)
+
+
+def test_cutout_covers_up_to_half_of_each_side():
+    black = Image.new("RGB", (40, 40))
+    areas = [np.asarray(cutout(black)).any(axis=2).sum() for _ in range(50)]
+    assert max(areas) == 20 * 20
+    assert 10 * 10 <= min(areas) < 20 * 20
+
+
+def test_scenes_have_the_planted_cooccurrence(tmp_path):
+    write_scenes(tmp_path / "scenes", train=500, val=500)
+    for split, share in (("train", 0.95), ("val", 0.5)):
+        table = read_labels(tmp_path / "scenes", split)
+        for pair in PLANTED_PAIRS:
+            biased, context = (table.targets[:, table.classes.index(name)] for name in pair)
+            assert context[biased == 1].float().mean().item() == pytest.approx(share, abs=0.1)
