@@ -47,7 +47,7 @@ def test_trains_through_the_snapshot_at_the_datas_size_and_reloads(name, args, s
     model = make_model(name, head=CCDHead, backbone_args=args, frozen_stages=1)
     trainer = make_trainer(callbacks=ConfounderSnapshot(1), limit_train_batches=1)
     trainer.fit(model, make_data(scenes, image_size=size, batch_size=24))
-    assert all(p.grad is not None for p in model.parameters() if p.requires_grad)
+    assert all(p in trainer.optimizers[0].state for p in model.parameters() if p.requires_grad)
     trainer.save_checkpoint("model.ckpt")
     loaded, images = load_model("model.ckpt"), torch.randn(2, 3, size, size)
     assert loaded.head.active

@@ -60,6 +60,12 @@ def test_a_flag_overrides_the_checkpoints_size_with_a_warning(trained):
         run_cli(f"validate --ckpt_path {trained}/checkpoints/last.ckpt --data.image_size 64", QUIET)
 
 
+def test_a_flag_overrides_a_config_that_follows_it(capsys):
+    with pytest.raises(SystemExit):
+        run_cli(f"fit --data.root mine --config {EXAMPLES}/ccd_coco.yaml --print_config")
+    assert "root: mine" in capsys.readouterr().out
+
+
 def test_the_saved_config_resumes_a_run(trained):
     run_cli(
         f"fit --config {trained}/config.yaml --ckpt_path {trained}/checkpoints/last.ckpt",

@@ -15,7 +15,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 import lightning_debias.callbacks  # noqa: F401  (A config can then name them without a path.)
 from lightning_debias.cli.parser import Parser
 from lightning_debias.cli.progress import EpochLine
-from lightning_debias.cli.restoring import find_ckpt_path, with_checkpoint_settings
+from lightning_debias.cli.settings import find_ckpt_path, flags_last, with_checkpoint_settings
 from lightning_debias.data import MultiLabelDataModule
 from lightning_debias.errors import InputError
 from lightning_debias.hardware import check_device
@@ -43,6 +43,8 @@ def run_training_command(
         model_class = model_class or model_class_of(checkpoint)
         args = with_checkpoint_settings(args, checkpoint, str(Path(path).expanduser()))
         del checkpoint
+    else:
+        args = flags_last(args)
     with warnings.catch_warnings():
         for message in _NEEDLESS_WARNINGS:
             warnings.filterwarnings("ignore", message)

@@ -1,4 +1,4 @@
-"""Turn a checkpoint into command-line settings, so that ``--ckpt_path`` is enough."""
+"""Put a command's sources of settings in order: a checkpoint, config files and flags."""
 
 import argparse
 import json
@@ -23,6 +23,12 @@ def find_ckpt_path(args: list[str]) -> str | None:
             except (OSError, yaml.YAMLError, AttributeError):
                 continue  # The real parser reports it.
     return path
+
+
+def flags_last(args: list[str]) -> list[str]:
+    """Return ``args`` in the order in which a flag overrides every config file."""
+    configs, _, flags = _separate(args)
+    return [*(f"--config={config}" for config in configs), *flags]
 
 
 def with_checkpoint_settings(args: list[str], checkpoint: dict[str, Any], path: str) -> list[str]:
