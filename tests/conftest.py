@@ -1,5 +1,4 @@
 import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -43,7 +42,7 @@ def trained(scenes, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def real_data():
+def real_data(pytestconfig):
     if not os.environ.get("LIGHTNING_DEBIAS_DATA"):
         pytest.skip("LIGHTNING_DEBIAS_DATA is not set")
-    return Path(os.environ["LIGHTNING_DEBIAS_DATA"])
+    return pytestconfig.invocation_params.dir / os.environ["LIGHTNING_DEBIAS_DATA"]

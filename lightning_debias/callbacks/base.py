@@ -4,6 +4,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_debias.errors import InputError
 from lightning_debias.models.stages import check_start_epoch
+from lightning_debias.trainer_state import callbacks_of, fast_dev_batches
 
 
 class StageCallback(Callback):
@@ -24,12 +25,12 @@ class StageCallback(Callback):
 
     def is_due(self, trainer: Trainer) -> bool:
         """Whether the method's stage has begun. A ``fast_dev_run`` goes straight to it."""
-        return trainer.current_epoch >= self.start_epoch or bool(trainer.fast_dev_run)
+        return trainer.current_epoch >= self.start_epoch or bool(fast_dev_batches(trainer))
 
 
 def stage_begins(trainer: Trainer) -> bool:
     """Whether a callback's stage, or one of the module's, begins with the current epoch."""
-    stages = [c for c in trainer.callbacks if isinstance(c, StageCallback)]  # type: ignore[attr-defined]
+    stages = [c for c in callbacks_of(trainer) if isinstance(c, StageCallback)]
     own = getattr(trainer.lightning_module, "stages", ())
     stages += own if isinstance(own, list) else []
     return any(getattr(stage, "start_epoch", None) == trainer.current_epoch for stage in stages)

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_debias.distributed import copy_from_rank_zero
 from lightning_debias.errors import InputError
+from lightning_debias.trainer_state import fast_dev_batches
 
 
 @contextmanager
@@ -39,7 +40,7 @@ def training_batches(trainer: Trainer) -> Iterator[Any]:
     data = getattr(trainer, "datamodule", None)
     plain = getattr(data, "plain_train_dataloader", None)
     loader = _share(plain() if plain else training_loader(trainer), trainer)
-    for batch in islice(loader, int(trainer.fast_dev_run) or None):
+    for batch in islice(loader, fast_dev_batches(trainer) or None):
         batch = trainer.precision_plugin.convert_input(batch)
         batch = trainer.lightning_module._on_before_batch_transfer(batch)
         yield trainer.strategy.batch_to_device(batch)

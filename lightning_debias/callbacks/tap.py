@@ -13,7 +13,7 @@ BatchKey = int | str
 
 def find_layer(module: nn.Module, name: str) -> nn.Module:
     """Return the submodule with a dotted name."""
-    layers = dict(module.named_modules(remove_duplicate=False))
+    layers: dict[str, nn.Module] = dict(module.named_modules(remove_duplicate=False))
     if name not in layers:
         hint = suggest(name, layers) or f" Its top level has {list(dict(module.named_children()))}."
         raise InputError(f"{type(module).__name__} has no layer named {name!r}.{hint}")

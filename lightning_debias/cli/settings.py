@@ -42,7 +42,7 @@ def with_checkpoint_settings(args: list[str], checkpoint: dict[str, Any], path: 
     network = {key: model.pop(key) for key in _NETWORK if key in model}
     if network.get("head") is None:
         network.pop("head", None)
-    data = next((v["settings"] for v in checkpoint.values() if _is_data_state(v)), {})
+    data: dict[str, Any] = next((v["settings"] for v in checkpoint.values() if _is_data(v)), {})
     saved = Record.of(checkpoint).preprocessing
     steps = {key: getattr(saved, key) for key in ("image_size", "resize", "mean", "std")}
     layers = [
@@ -53,7 +53,7 @@ def with_checkpoint_settings(args: list[str], checkpoint: dict[str, Any], path: 
     return [*(f"--config={layer}" for layer in layers), *flags, f"--ckpt_path={path}"]
 
 
-def _is_data_state(value: object) -> bool:
+def _is_data(value: object) -> bool:
     # Lightning files a DataModule's state under its class name, which a subclass changes.
     return isinstance(value, dict) and value.keys() == {"settings", "epoch"}
 
@@ -67,4 +67,15 @@ def _separate(args: list[str]) -> tuple[list[str], str | None, list[str]]:
     parser.add_argument("-c", "--config", action="append", default=[])
     parser.add_argument("--ckpt_path")
     known, flags = parser.parse_known_args(args)
-    return known.config, None if known.ckpt_path == "null" else known.ckpt_path, flags
+    configs = [_locate(config) for config in known.config]
+    return configs, None if known.ckpt_path == "null" else known.ckpt_path, flags
+
+
+def _locate(config: str) -> str:
+    """Find ``examples/...`` in the installed package when the working folder has no such file."""
+    if config.startswith("examples/") and not Path(config).exists():
+        package = Path(__file__).parent.parent
+        for shipped in (package / config, package.parent / config):  # A wheel, or a checkout.
+            if shipped.is_file():
+                return str(shipped)
+    return config

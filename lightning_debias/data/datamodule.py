@@ -176,8 +176,8 @@ class MultiLabelDataModule(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         """Save which photos were used and how, so that ``lightning test`` can use the same."""
-        epoch = self.trainer.fit_loop.epoch_progress.current.processed if self.trainer else 0
-        return {"settings": self._settings, "epoch": epoch}
+        progress = self.trainer.fit_loop.epoch_progress.current if self.trainer else None
+        return {"settings": self._settings, "epoch": getattr(progress, "processed", 0)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue with the order and augmentation of the epoch that is resumed."""

@@ -36,6 +36,6 @@ def precision_recall_f1(
 
 
 def _rates(counts: Tensor) -> Tensor:
-    hits, predicted, present = counts
+    hits, predicted, present = counts.unbind()
     totals = torch.stack([predicted, present, (predicted + present) / 2])
     return hits / totals.clamp(min=0.5)

@@ -59,7 +59,7 @@ class Backbone(nn.Module):
             side = math.isqrt(tokens.shape[1])
             if side**2 != tokens.shape[1]:
                 raise InputError(f"{self.name}'s {tokens.shape[1]} tokens are not a square map.")
-            return tokens.transpose(1, 2).unflatten(2, (side, side))
+            return torch.unflatten(tokens.transpose(1, 2), 2, (side, side))
         channels_last = getattr(self.network, "output_fmt", None) == "NHWC"
         if channels_last or unpooled.shape[1] != self.network.num_features:
             return unpooled.permute(0, 3, 1, 2)

@@ -29,6 +29,7 @@ from lightning_debias.models.stages import (
 from lightning_debias.models.steps import ScoredModule
 from lightning_debias.models.transfer import Donor
 from lightning_debias.preprocessing import Preprocessing
+from lightning_debias.trainer_state import callbacks_of
 
 
 class MultiLabelClassifier(ScoredModule):
@@ -161,7 +162,11 @@ class MultiLabelClassifier(ScoredModule):
         total_steps = float("inf") if total_steps < 0 else total_steps
         epoch_steps = steps_in_epoch(self.trainer)
         factor = rate_factor(self.stages, settings["warmup"], epoch_steps, total_steps)
-        return [optimizer], [{"scheduler": LambdaLR(optimizer, factor), "interval": "step"}]
+        scheduler = LambdaLR(optimizer, factor)
+        return {
+            "optimizer": optimizer,
+            "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
+        }
 
     def setup(self, stage: str) -> None:
         """Check the GPU, and start a head's bias at the class prior if it asks for that."""
@@ -179,7 +184,7 @@ class MultiLabelClassifier(ScoredModule):
 
     def on_fit_start(self) -> None:
         """Refuse a run that cannot do what its settings ask."""
-        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        callbacks = callbacks_of(self.trainer)
         snapshots = any(getattr(callback, "takes_snapshot", False) for callback in callbacks)
         if isinstance(self.head, CCDHead) and not (snapshots or self.head.active):
             raise InputError(

@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from lightning_debias.errors import InputError, check_choice
+from lightning_debias.trainer_state import callbacks_of, fast_dev_batches
 
 Schedule = Literal["one_cycle", "constant"]
 
@@ -79,7 +80,7 @@ def _one_cycle(step: float, steps: float, warmup: float) -> float:
 
 def check_start_epoch(trainer: Trainer, start_epoch: int, what: str) -> None:
     """Raise if the run would end before a stage that starts after ``start_epoch`` epochs."""
-    if trainer.fast_dev_run:
+    if fast_dev_batches(trainer):
         return
     if trainer.max_epochs is not None and 0 <= trainer.max_epochs <= start_epoch:
         limit = f"max_epochs is {trainer.max_epochs}"
@@ -102,7 +103,7 @@ def steps_in_epoch(trainer: Trainer) -> float:
 
 def forget_best_scores(trainer: Trainer) -> None:
     """Let a new stage's first score replace the best so far, in checkpoints and early stopping."""
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+    for callback in callbacks_of(trainer):
         if not isinstance(callback, ModelCheckpoint | EarlyStopping) or not callback.monitor:
             continue
         worst = torch.tensor(math.inf if callback.mode == "min" else -math.inf)

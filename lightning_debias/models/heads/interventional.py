@@ -63,7 +63,7 @@ class InterventionalHead(Classifier):
         with torch.autocast(directions.device.type, enabled=False):
             weight = self._slices(self.weight)
             weight = weight / (weight.norm(dim=-1, keepdim=True) + self.alpha).clamp(_NORM_FLOOR)
-            logits = self.tau / self.num_heads * F.linear(directions, weight.flatten(-2))
+            logits: Tensor = self.tau / self.num_heads * F.linear(directions, weight.flatten(-2))
         return logits if self.bias is None else logits + self.bias
 
     def _slices(self, rows: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ class Classifier(nn.Module):
     """What the linear and the interventional classifier share: a row and a bias for each class."""
 
     weight: Tensor
-    bias: Tensor
+    bias: nn.Parameter
 
     def _start(self, bias: Bias, init_scale: float) -> None:
         check_choice("bias", bias, (True, False, "prior"))
