@@ -171,7 +171,7 @@ def _restore_mean_logits(trainer: Trainer, head: CCDHead, features: list[Tensor]
     for x in features:
         change += head.logit_change(x.to(bias)).sum(dim=0)
     images = change.new_tensor(sum(len(x) for x in features))
-    bias -= _total(trainer, change) / _total(trainer, images)
+    bias.sub_(_total(trainer, change) / _total(trainer, images))
 
 
 def _total(trainer: Trainer, value: Tensor) -> Tensor:

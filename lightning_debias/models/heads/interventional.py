@@ -68,4 +68,4 @@ class InterventionalHead(Classifier):
 
     def _slices(self, rows: Tensor) -> Tensor:
         dtype = torch.promote_types(self.weight.dtype, torch.float32)
-        return rows.to(dtype).unflatten(-1, (self.num_heads, -1))
+        return torch.unflatten(rows.to(dtype), -1, (self.num_heads, -1))
