@@ -26,6 +26,12 @@ def check_choice(option: str, value: object, choices: Sequence[object]) -> None:
         raise InputError(f"{option} must be one of {list(choices)}, but is {value!r}.")
 
 
+def check_at_least(option: str, value: float, least: float) -> None:
+    """Raise if ``value`` is below ``least``."""
+    if not value >= least:
+        raise InputError(f"{option} must be at least {least}, but is {value}.")
+
+
 def describe_class_mismatch(
     owner: str, classes: Sequence[str], other_owner: str, other_classes: Sequence[str]
 ) -> str:

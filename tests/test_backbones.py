@@ -91,6 +91,19 @@ def test_frozen_stages_keep_weights_and_statistics(stages, learning, scenes):
     } == learning
 
 
+def test_freezing_random_weights_gets_a_warning():
+    with pytest.warns(UserWarning, match="freezes random weights"):
+        make_model(frozen_stages=2)
+
+
+def test_sync_batchnorm_is_refused_where_it_would_drop_activations(scenes):
+    trainer = make_trainer(strategy="ddp", devices=1, sync_batchnorm=True)
+    model = make_model("test_efficientnet")
+    model.trainer = trainer
+    with pytest.raises(InputError, match="would remove"):
+        model.setup("fit")
+
+
 def test_max_pooling_is_refused_where_the_map_is_narrower():
     model = make_model("mobilenetv3_small_050", head=partial(CCDHead, pooling="max"))
     with pytest.raises(InputError, match="layers after its pooling"):
@@ -104,6 +117,7 @@ def test_max_pooling_is_refused_where_the_map_is_narrower():
         ({"name": "resnet18.a1_in1"}, "Did you mean 'resnet18.a1_in1k'"),
         ({"name": "test_resnet", "frozen_stages": 9}, "has 5 stages"),
         ({"name": "test_resnet", "pretrained": "absent.pth"}, "does not exist"),
+        ({"name": "test_vit", "image_size": 40}, "multiple of 16"),
         ({"name": "test_resnet", "args": {"colour": 1}}, "colour"),
     ],
 )

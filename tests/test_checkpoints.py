@@ -16,7 +16,16 @@ from lightning_debias import (
     Stage,
     load_model,
 )
-from tests.helpers import logits_of, make_data, make_model, make_trainer, save
+from tests.helpers import (
+    QUIET,
+    logits_of,
+    make_data,
+    make_model,
+    make_trainer,
+    read_csv,
+    run_cli,
+    save,
+)
 
 IMAGES = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 
@@ -76,9 +85,53 @@ def test_a_subclass_comes_back_with_its_own_arguments():
     assert logits_of(loaded, IMAGES).equal(logits_of(model, IMAGES))
 
 
-def test_a_loss_with_weights_comes_back():
-    model = make_model(loss=nn.BCEWithLogitsLoss(pos_weight=torch.arange(6.0)))
+class Saving(MultiLabelClassifier):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.save_hyperparameters()
+
+
+class Fixed(MultiLabelClassifier):
+    """It fixes some arguments, alters one and takes no others."""
+
+    def __init__(self, classes: list[str], lr: float = 1.0):
+        super().__init__("test_vit", classes, pretrained="weights.pth", lr=lr / 100)
+
+
+def test_a_subclass_may_save_hyperparameters_too():
+    head = partial(InterventionalHead, tau=8, bias=True)
+    model = Saving("test_resnet", ["a", "b"], head=head, pretrained=False)
+    assert logits_of(load_model(save(model)), IMAGES).equal(logits_of(model, IMAGES))
+
+
+def test_a_subclass_may_fix_and_alter_arguments(scenes, capsys):
+    torch.save(timm.create_model("test_vit").state_dict(), "weights.pth")
+    data = make_data(scenes)
+    model, trainer = Fixed(data.classes, lr=0.5), make_trainer(max_epochs=1)
+    trainer.fit(model, data)
+    trainer.save_checkpoint("model.ckpt")
+    Path("weights.pth").unlink()
+    loaded = load_model("model.ckpt")
+    assert trainer.optimizers[0].param_groups[0]["initial_lr"] == loaded.lr == 0.005
+    assert logits_of(loaded, IMAGES).equal(logits_of(model, IMAGES))
+    score = trainer.callback_metrics["val/mAP"]
+    run_cli("test --ckpt_path model.ckpt", QUIET)
+    assert f"mAP {100 * score:.1f}" in capsys.readouterr().out
+
+
+def test_weights_are_not_loaded_into_another_kind_of_head():
+    path = save(make_model(head=partial(InterventionalHead, bias=True)))
+    with pytest.raises(InputError, match="checkpoint's head is"):
+        MultiLabelClassifier.load_from_checkpoint(path, head=LinearHead)
+
+
+def test_a_loss_with_weights_comes_back(scenes):
+    model = make_model(loss=nn.BCEWithLogitsLoss(pos_weight=torch.arange(6.0)), image_size=32)
     assert load_model(save(model)).loss.pos_weight.tolist() == list(range(6))
+    (expected,) = make_trainer().test(model, make_data(scenes), verbose=False)
+    run_cli(f"test --ckpt_path model.ckpt --data.root {scenes}", QUIET)
+    (row,) = read_csv("lightning_logs/version_0/metrics.csv")
+    assert float(row["test/loss"]) == pytest.approx(expected["test/loss"])
 
 
 def test_parts_that_cannot_be_described_lose_nothing(scenes):

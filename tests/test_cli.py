@@ -66,13 +66,33 @@ def test_a_flag_overrides_a_config_that_follows_it(capsys):
     assert "root: mine" in capsys.readouterr().out
 
 
-def test_the_saved_config_resumes_a_run(trained):
+def test_a_resumed_run_has_the_saved_config_and_keeps_the_best_so_far(trained):
+    # The earlier best is given a score that the added epoch cannot beat.
+    earlier = shutil.copytree(trained, "earlier")
+    best, last = (torch.load(f"{earlier}/checkpoints/{name}.ckpt") for name in ("best", "last"))
+    best["lightning_debias"]["scores"]["mAP"] = 1.0
+    torch.save(best, "earlier/checkpoints/best.ckpt")
+    for state in last["callbacks"].values():
+        if state.get("monitor"):
+            state["best_model_path"] = "earlier/checkpoints/best.ckpt"
+    torch.save(last, "earlier/checkpoints/last.ckpt")
+
     run_cli(
-        f"fit --config {trained}/config.yaml --ckpt_path {trained}/checkpoints/last.ckpt",
-        "--trainer.max_epochs 6 --trainer.default_root_dir .",
+        "fit --ckpt_path earlier/checkpoints/last.ckpt --trainer.max_epochs 6",
+        "--trainer.default_root_dir .",
     )
-    assert logged("lightning_logs/version_0", "val/mAP")
-    assert torch.load(LAST, weights_only=True)["epoch"] == 5
+    resumed = torch.load(LAST)
+    assert (resumed["epoch"], "averaging_state" in resumed) == (5, True)
+    assert torch.load(LAST.replace("last", "best"))["epoch"] == best["epoch"]
+
+
+def test_last_is_the_last_epoch_even_if_it_was_not_validated(scenes):
+    run_cli(
+        QUICKSTART,
+        f"--data.root {scenes} --trainer.max_epochs 5 --trainer.check_val_every_n_epoch 4",
+    )
+    last = torch.load(LAST)
+    assert (last["epoch"], last["lightning_debias"]["scores"]) == (4, {})
 
 
 def test_a_subclass_and_a_users_head_from_the_command_line(scenes):
@@ -113,6 +133,10 @@ def test_class_names_stay_text_in_the_table(tmp_path, capsys):
         ("--data.batch_size many", "batch_size"),
         ("--config absent.yaml", "absent.yaml"),
         ("--ckpt_path absent.ckpt", "no checkpoint file"),
+        ("--trainer.check_val_every_n_epoch 3 --trainer.max_epochs 5", "epochs from 3 to 4"),
+        ("--trainer.accumulate_grad_batches 0", "at least 1"),
+        ("--trainer.default_root_dir /dev/null", "/dev/null"),
+        ("--data.num_workers -1", "at least 0"),
         ("--trainer.accelerator abacus", "abacus"),
     ],
 )

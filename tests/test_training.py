@@ -5,6 +5,7 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
 from sklearn.metrics import average_precision_score
 
 from lightning_debias import CCDHead, InputError, LinearHead, MultiLabelClassifier, Stage
@@ -108,11 +109,14 @@ def test_logged_scores_are_the_whole_splits_and_are_freed(batch_size, scenes):
     assert model._train_logits.logits == model._eval_logits.logits == []
 
 
-def test_ccd_trains_in_mixed_precision(scenes):
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "fp16 with a scaler"])
+def test_ccd_trains_in_low_precision(precision, scenes):
     model = make_model(head=partial(CCDHead, fusion="gate", bias="prior", keep_mean_logits=True))
-    trainer = make_trainer(precision="bf16-mixed", callbacks=[ConfounderSnapshot(1), EMA()])
+    scaled = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+    options = {"plugins": scaled} if "scaler" in precision else {"precision": precision}
+    trainer = make_trainer(**options, callbacks=[ConfounderSnapshot(1), EMA()])
     trainer.fit(model, make_data(scenes))
-    assert model.head.prototypes.dtype == torch.float32
+    assert model.head.prototypes.any()
     assert trainer.callback_metrics["val/loss"].isfinite()
 
 
@@ -145,6 +149,8 @@ def test_a_resumed_run_ends_like_an_unbroken_one(workers, scenes, tmp_path):
             {"classes": [*CLASSES[1:], "moon"]},
             "only in the data: 'square'; only in the model: 'moon'",
         ),
+        ({"head": CCDHead(8, 6)}, "is a CCDHead object"),
+        ({"loss": "focal"}, "loss must be"),
         ({"classes": 6}, "list of different names"),
         ({"optimizer": "Adan"}, "Cannot import torch.optim.Adan"),
         ({"optimizer_args": {"lr": 1}}, "Give lr to the model"),

@@ -2,7 +2,8 @@
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_debias.errors import InputError
+from lightning_debias.errors import check_at_least
+from lightning_debias.models.classifier import MultiLabelClassifier
 from lightning_debias.models.stages import check_start_epoch
 from lightning_debias.trainer_state import callbacks_of, fast_dev_batches
 
@@ -15,8 +16,7 @@ class StageCallback(Callback):
     """
 
     def __init__(self, start_epoch: int = 0) -> None:
-        if start_epoch < 0:
-            raise InputError(f"start_epoch must be 0 or more, but is {start_epoch}.")
+        check_at_least("start_epoch", start_epoch, 0)
         self.start_epoch = start_epoch
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -28,9 +28,10 @@ class StageCallback(Callback):
         return trainer.current_epoch >= self.start_epoch or bool(fast_dev_batches(trainer))
 
 
-def stage_begins(trainer: Trainer) -> bool:
-    """Whether a callback's stage, or one of the module's, begins with the current epoch."""
-    stages = [c for c in callbacks_of(trainer) if isinstance(c, StageCallback)]
-    own = getattr(trainer.lightning_module, "stages", ())
-    stages += own if isinstance(own, list) else []
-    return any(getattr(stage, "start_epoch", None) == trainer.current_epoch for stage in stages)
+def stage_starts(trainer: Trainer, module: LightningModule) -> dict[int, str]:
+    """Return the epochs at which a callback's or our module's stages begin, each with its name."""
+    own = module.stages if isinstance(module, MultiLabelClassifier) else []
+    methods = [c for c in callbacks_of(trainer) if isinstance(c, StageCallback)]
+    return {stage.start_epoch: "A stage" for stage in own} | {
+        method.start_epoch: type(method).__name__ for method in methods
+    }

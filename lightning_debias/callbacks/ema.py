@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor
 
-from lightning_debias.callbacks.base import stage_begins
+from lightning_debias.callbacks.base import stage_starts
 from lightning_debias.errors import InputError
 
 
@@ -47,7 +47,8 @@ class EMA(WeightAveraging):
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Forget the earlier stage: its weights belong to another model."""
-        if self._average_model is not None and stage_begins(trainer):
+        begins = trainer.current_epoch in stage_starts(trainer, pl_module)
+        if begins and self._average_model is not None:
             self._average_model.n_averaged.zero_()
 
     def on_load_checkpoint(
@@ -60,4 +61,6 @@ class EMA(WeightAveraging):
 
 def _update(decay: float, averages: list[Tensor], weights: list[Tensor], count: Tensor) -> None:
     updates = int(count)
+    # With a true 16-bit precision, the average is still kept in fp32.
+    weights = [new.to(old.dtype) for old, new in zip(averages, weights, strict=True)]
     torch._foreach_lerp_(averages, weights, 1 - min(decay, (1 + updates) / (10 + updates)))

@@ -6,6 +6,8 @@ import sys
 import textwrap
 from collections.abc import Sequence
 
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+
 from lightning_debias import __version__
 from lightning_debias.cli.parser import Parser
 from lightning_debias.cli.training import run_training_command
@@ -68,14 +70,16 @@ def _predict(args: list[str]) -> None:
     print(f"Wrote {predict(**options):,} photos to {options['out']}.")
 
 
-def _user_message(error: BaseException | None) -> str | None:
-    """Return the message of a user's mistake, also one that jsonargparse has wrapped."""
-    while error is not None:
-        if isinstance(error, InputError):
-            # A loader's worker puts its traceback in front of the message.
-            return str(error).rpartition(f"{InputError.__name__}: ")[2].strip()
-        if isinstance(error, RuntimeError) and "in loading state_dict" in str(error):
-            details = textwrap.shorten(str(error), 400)
-            return f"The checkpoint's weights do not fit the model of this run. {details}"
-        error = error.__cause__
+def _user_message(error: BaseException) -> str | None:
+    """Return the message of a user's mistake, or None for what may be a bug."""
+    if isinstance(error, InputError):
+        # A loader's worker puts its traceback in front of the message.
+        return str(error).rpartition(f"{InputError.__name__}: ")[2].strip()
+    if isinstance(error, MisconfigurationException) or (
+        isinstance(error, OSError) and error.filename
+    ):
+        return str(error)
+    if isinstance(error, RuntimeError) and "in loading state_dict" in str(error):
+        details = textwrap.shorten(str(error), 400)
+        return f"The checkpoint's weights do not fit the model of this run. {details}"
     return None

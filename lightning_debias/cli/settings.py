@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from torch import Tensor
 
+from lightning_debias.errors import InputError
 from lightning_debias.models.checkpoint import Record
 
 _NETWORK = ("backbone", "backbone_args", "head", "pretrained", "init_from")
@@ -27,8 +29,19 @@ def find_ckpt_path(args: list[str]) -> str | None:
 
 def flags_last(args: list[str]) -> list[str]:
     """Return ``args`` in the order in which a flag overrides every config file."""
-    configs, _, flags = _separate(args)
-    return [*(f"--config={config}" for config in configs), *flags]
+    configs, path, flags = _separate(args)
+    ckpt_path = [f"--ckpt_path={path}"] if path else []
+    return [*(f"--config={config}" for config in configs), *flags, *ckpt_path]
+
+
+def with_run_config(args: list[str], ckpt_path: Path) -> list[str]:
+    """Return ``args`` with the config of the run that is resumed, if they name no other."""
+    saved = ckpt_path.absolute().parent.parent / "config.yaml"
+    if _separate(args)[0]:
+        return args
+    if not saved.is_file():
+        raise InputError(f"To resume, give the run's --config too. There is none at {saved}.")
+    return [f"--config={saved}", *args]
 
 
 def with_checkpoint_settings(args: list[str], checkpoint: dict[str, Any], path: str) -> list[str]:
@@ -42,7 +55,11 @@ def with_checkpoint_settings(args: list[str], checkpoint: dict[str, Any], path: 
     network = {key: model.pop(key) for key in _NETWORK if key in model}
     if network.get("head") is None:
         network.pop("head", None)
+    if _holds_tensor(model.get("loss")):
+        del model["loss"]  # No config can state it. The command restores it afterwards.
     data: dict[str, Any] = next((v["settings"] for v in checkpoint.values() if _is_data(v)), {})
+    if any(flag.startswith(("--data.val_split", "--data.val_fraction")) for flag in flags):
+        data = data | {"val_split": None, "val_fraction": None}
     saved = Record.of(checkpoint).preprocessing
     steps = {key: getattr(saved, key) for key in ("image_size", "resize", "mean", "std")}
     layers = [
@@ -56,6 +73,10 @@ def with_checkpoint_settings(args: list[str], checkpoint: dict[str, Any], path: 
 def _is_data(value: object) -> bool:
     # Lightning files a DataModule's state under its class name, which a subclass changes.
     return isinstance(value, dict) and value.keys() == {"settings", "epoch"}
+
+
+def _holds_tensor(spec: dict[str, Any] | None) -> bool:
+    return any(isinstance(value, Tensor) for value in (spec or {}).get("init_args", {}).values())
 
 
 def _dump(settings: dict[str, Any]) -> str:

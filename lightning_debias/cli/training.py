@@ -1,11 +1,11 @@
 """``lightning fit``, ``validate`` and ``test``, on LightningCLI."""
 
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -13,15 +13,23 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_info
 
 import lightning_debias.callbacks  # noqa: F401  (A config can then name them without a path.)
+from lightning_debias.cli.checkpoints import default_checkpoints
 from lightning_debias.cli.parser import Parser
+from lightning_debias.cli.preflight import check_global_batch, check_stages
 from lightning_debias.cli.progress import EpochLine
-from lightning_debias.cli.settings import find_ckpt_path, flags_last, with_checkpoint_settings
+from lightning_debias.cli.settings import (
+    find_ckpt_path,
+    flags_last,
+    with_checkpoint_settings,
+    with_run_config,
+)
 from lightning_debias.data import MultiLabelDataModule
 from lightning_debias.errors import InputError
 from lightning_debias.hardware import check_device
 from lightning_debias.models.checkpoint import Record, read_checkpoint
 from lightning_debias.models.classifier import MultiLabelClassifier
 from lightning_debias.models.loading import model_class_of
+from lightning_debias.models.saving import restoring
 from lightning_debias.report.tables import print_scores
 
 # Lightning's warnings about things that are done here on purpose, or that a user cannot change.
@@ -38,20 +46,22 @@ def run_training_command(
     command: str, args: list[str], model_class: type[MultiLabelClassifier] | None
 ) -> None:
     """Run one of the three commands."""
-    if path := find_ckpt_path(args):
+    record = None
+    if found := find_ckpt_path(args):
+        path = Path(found).expanduser()
         checkpoint = read_checkpoint(path)
-        model_class = model_class or model_class_of(checkpoint)
-        args = with_checkpoint_settings(args, checkpoint, str(Path(path).expanduser()))
+        record, model_class = Record.of(checkpoint), model_class or model_class_of(checkpoint)
+        args = with_run_config(args, path) if command == "fit" else args
+        args = with_checkpoint_settings(args, checkpoint, str(path))
         del checkpoint
-    else:
-        args = flags_last(args)
     with warnings.catch_warnings():
         for message in _NEEDLESS_WARNINGS:
             warnings.filterwarnings("ignore", message)
         DebiasCLI(
             model_class or MultiLabelClassifier,
             MultiLabelDataModule,
-            args=[command, *args],
+            record=record,
+            args=[command, *flags_last(args)],
             seed_everything_default=0,
             parser_class=Parser,
             parser_kwargs={"prog": "lightning"},
@@ -62,6 +72,10 @@ def run_training_command(
 
 class DebiasCLI(LightningCLI):
     """LightningCLI with the data linked to the model, sound defaults, and a table at the end."""
+
+    def __init__(self, *args: Any, record: Record | None, **kwargs: Any) -> None:
+        self._record = record
+        super().__init__(*args, **kwargs)
 
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
@@ -75,8 +89,10 @@ class DebiasCLI(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         """Let the data state the classes and the image size."""
-        parser.link_arguments("data.classes", "model.classes", apply_on="instantiate")
-        parser.link_arguments("data.image_size", "model.image_size", apply_on="instantiate")
+        options = {action.dest for action in parser._actions}
+        for name in ("classes", "image_size"):
+            if f"model.{name}" in options:  # A subclass may not take it.
+                parser.link_arguments(f"data.{name}", f"model.{name}", apply_on="instantiate")
         parser.add_argument(
             "--recipe_batch_size",
             type=int | None,
@@ -91,11 +107,26 @@ class DebiasCLI(LightningCLI):
         if self.subcommand != "fit" and not self._get(self.config, "ckpt_path"):
             raise InputError(f"`lightning {self.subcommand}` needs --ckpt_path.")
 
+    def instantiate_classes(self) -> None:
+        """Build the data, the model and the Trainer, and check them against the checkpoint."""
+        try:
+            with restoring() if self._record else nullcontext():
+                super().instantiate_classes()
+        except ValueError as error:  # As jsonargparse and the Trainer report a wrong setting.
+            raise InputError(str(error)) from error
+        check_device(self.trainer.strategy.root_device)
+        if record := self._record:
+            record.check_classes(self.datamodule.classes)
+            if record.loss and self._get(self.config, "model.loss") is None:
+                self.model.restore_loss(record.loss)
+
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         """Build the Trainer, filling in what the config leaves open."""
         config = self._get(self.config_init, "trainer")
         if config.logger in (None, True):
             kwargs["logger"] = CSVLogger(config.default_root_dir or ".")
+        if config.logger is False:
+            self.save_config_callback = None  # There is no run folder to save it in.
         if config.precision in ("16-mixed", "16", 16) and _runs_on_cpu(config.accelerator):
             rank_zero_info("Running on the CPU, so in fp32 rather than fp16.")
             kwargs["precision"] = "32-true"
@@ -103,31 +134,15 @@ class DebiasCLI(LightningCLI):
         callbacks = callbacks if isinstance(callbacks, list) else [callbacks]
         has_own = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
         if config.enable_checkpointing is not False and not has_own:
-            # Two, because a monitored callback's last.ckpt only moves when its best one does.
-            best = ModelCheckpoint(filename="best", monitor="val/mAP", mode="max")
-            if config.limit_val_batches != 0:
-                callbacks = [*callbacks, best]
-            callbacks = [*callbacks, ModelCheckpoint(filename="last")]
+            callbacks = [*callbacks, *default_checkpoints(config.limit_val_batches != 0)]
         kwargs["callbacks"] = [*callbacks, EpochLine()]
-        try:
-            trainer = super().instantiate_trainer(**kwargs)
-        except (MisconfigurationException, ValueError) as error:
-            raise InputError(str(error)) from error
-        check_device(trainer.strategy.root_device)
-        return trainer
+        return super().instantiate_trainer(**kwargs)
 
     def before_fit(self) -> None:
-        """Say when the global batch is not the recipe's."""
+        """Check the plan while there is still only one process to complain."""
+        check_stages(self.trainer, self.model)
         intended = self._get(self.config, "recipe_batch_size")
-        per_step = self.datamodule.batch_size * self.trainer.world_size
-        actual = per_step * self.trainer.accumulate_grad_batches
-        if intended and actual != intended:
-            steps = max(1, round(intended / per_step))
-            advice = f" The nearest is with --trainer.accumulate_grad_batches {steps}."
-            rank_zero_info(
-                f"The global batch is {actual}, but this recipe is meant for {intended}."
-                + (advice if per_step * steps != actual else "")
-            )
+        check_global_batch(self.trainer, self.datamodule.batch_size, intended)
 
     def after_fit(self) -> None:
         """Print the scores that the kept checkpoint earned."""

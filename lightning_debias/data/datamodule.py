@@ -18,7 +18,7 @@ from lightning_debias.data.scenes import write_scenes
 from lightning_debias.data.splits import SplitPlan
 from lightning_debias.data.table import LabelTable
 from lightning_debias.data.transforms import CROPPING_AUGMENTS, Augment, build_transform
-from lightning_debias.errors import InputError, check_choice, some
+from lightning_debias.errors import InputError, check_at_least, check_choice, some
 from lightning_debias.preprocessing import Preprocessing, Resize
 
 Loader = DataLoader[tuple[Tensor, Tensor]]
@@ -77,8 +77,9 @@ class MultiLabelDataModule(LightningDataModule):
     ) -> None:
         super().__init__()
         check_choice("augment", augment, get_args(Augment))
-        if batch_size < 1:
-            raise InputError(f"batch_size must be at least 1, but is {batch_size}.")
+        check_at_least("batch_size", batch_size, 1)
+        check_at_least("num_workers", num_workers or 0, 0)
+        check_at_least("seed", seed, 0)
         self.image_size = image_size
         self.batch_size = batch_size
         self.augment = augment
@@ -108,6 +109,7 @@ class MultiLabelDataModule(LightningDataModule):
         self._settings = {
             "root": str(source.path),
             "batch_size": batch_size,
+            "augment": augment,
             "train_split": train_split,
             "val_split": val_split,
             "test_split": test_split,
@@ -173,6 +175,10 @@ class MultiLabelDataModule(LightningDataModule):
     def test_dataloader(self) -> Loader:
         """Return the test photos, in order."""
         return self._loader(self._dataset("test"))
+
+    def predict_dataloader(self) -> Loader:
+        """Return the test photos, in order."""
+        return self.test_dataloader()
 
     def state_dict(self) -> dict[str, Any]:
         """Save which photos were used and how, so that ``lightning test`` can use the same."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import timm
 import torch
+from timm.layers.norm_act import BatchNormAct2d
 from timm.models import group_parameters, parse_model_name, split_model_name_tag
 from timm.models._hub import load_model_config_from_hf, load_model_config_from_path
 from torch import Tensor, nn
@@ -96,6 +97,14 @@ class Backbone(nn.Module):
                 module.eval()
         return self
 
+    def check_sync_batchnorm(self) -> None:
+        """Raise if torch's conversion to SyncBatchNorm would change what the network computes."""
+        if any(isinstance(module, BatchNormAct2d) for module in self.modules()):
+            raise InputError(
+                f"sync_batchnorm would remove {self.name}'s activations, which timm keeps inside "
+                "its BatchNorm layers. Train this backbone without it."
+            )
+
     def _freeze(self) -> None:
         if not self.frozen_stages:
             return
@@ -120,7 +129,7 @@ class Backbone(nn.Module):
                 raise InputError(f"pretrained names the file {pretrained}, which does not exist.")
             args["pretrained_cfg_overlay"] = {"file": pretrained}
         try:
-            return timm.create_model(name, pretrained=bool(pretrained), num_classes=0, **args)
+            network = timm.create_model(name, pretrained=bool(pretrained), num_classes=0, **args)
         except TypeError as error:
             raise InputError(f"timm cannot build {name} with {args}: {error}") from error
         except Exception as error:  # The hub's errors share no narrower base.
@@ -130,6 +139,13 @@ class Backbone(nn.Module):
                 f"Cannot load pretrained weights for {name} ({error}). Check the connection, give "
                 "a local file as --model.pretrained, or set --model.pretrained false."
             ) from error
+        embedding: Any = getattr(network, "patch_embed", None)
+        # Such a network takes any size that its patch divides, and fails on the others.
+        if image_size and getattr(network, "dynamic_img_size", False):
+            patch = embedding.patch_size[0]
+            if image_size % patch and not embedding.dynamic_img_pad:
+                raise InputError(f"{name} needs a multiple of {patch} px, not {image_size}.")
+        return network
 
 
 def _look_up(name: str) -> tuple[str, dict[str, Any], bool]:

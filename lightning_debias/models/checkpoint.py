@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_debias.errors import InputError
-from lightning_debias.models.specs import plain
+from lightning_debias.errors import InputError, describe_class_mismatch
+from lightning_debias.models.specs import Spec, plain
 from lightning_debias.preprocessing import Preprocessing
 
 FORMAT_VERSION = 1
@@ -25,6 +24,8 @@ class Record:
     Attributes:
         model_class: Import path of the LightningModule.
         backbone: The timm architecture.
+        head: The head's ``class_path`` and ``init_args``, or None if it cannot be described.
+        loss: The same for the loss.
         classes: Class names, in the order of the logits.
         preprocessing: How the model's inputs were made.
         scores: The validation scores of exactly these weights; empty if they were not validated.
@@ -32,6 +33,8 @@ class Record:
 
     model_class: str
     backbone: str
+    head: Spec | None
+    loss: Spec | None
     classes: list[str]
     preprocessing: Preprocessing
     scores: dict[str, float]
@@ -39,6 +42,14 @@ class Record:
     def add_to(self, checkpoint: dict[str, Any]) -> None:
         """Store the record in a checkpoint."""
         checkpoint[_KEY] = {"format_version": FORMAT_VERSION, **plain(asdict(self))}
+
+    def check_classes(self, classes: list[str]) -> None:
+        """Raise unless a run has the checkpoint's classes, in its order."""
+        if classes != self.classes:
+            raise InputError(
+                describe_class_mismatch("the checkpoint", self.classes, "this run", classes)
+                + " To train on from its weights with other classes, use init_from."
+            )
 
     @classmethod
     def of(cls, checkpoint: object, name: object = "The checkpoint") -> "Record":
@@ -70,15 +81,3 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
         ) from error
     Record.of(checkpoint, path)
     return checkpoint
-
-
-def storable_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Return constructor arguments as plain values that rebuild the model offline."""
-    stored = {}
-    for name, value in arguments.items():
-        try:
-            stored[name] = plain(value)
-        except TypeError as error:
-            rank_zero_warn(f"The argument {name!r} is left out of checkpoints: {error}.")
-    # The checkpoint holds the weights, so these sources must not be read again.
-    return stored | {"pretrained": False, "init_from": None}

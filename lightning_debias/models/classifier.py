@@ -10,14 +10,15 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
-from lightning_debias.errors import InputError, describe_class_mismatch
+from lightning_debias.errors import InputError
 from lightning_debias.hardware import check_device
 from lightning_debias.models import specs
+from lightning_debias.models.arguments import constructor_arguments, storable_arguments
 from lightning_debias.models.backbone import Backbone
-from lightning_debias.models.checkpoint import Record, storable_arguments
 from lightning_debias.models.heads import CCDHead, LinearHead
 from lightning_debias.models.losses import BinaryCrossEntropyLoss, loss_on_known
 from lightning_debias.models.optimizers import optimizer_class, parameter_groups
+from lightning_debias.models.saving import SavedModule, is_restoring
 from lightning_debias.models.stages import (
     Schedule,
     Stage,
@@ -26,13 +27,12 @@ from lightning_debias.models.stages import (
     rate_factor,
     steps_in_epoch,
 )
-from lightning_debias.models.steps import ScoredModule
 from lightning_debias.models.transfer import Donor
 from lightning_debias.preprocessing import Preprocessing
 from lightning_debias.trainer_state import callbacks_of
 
 
-class MultiLabelClassifier(ScoredModule):
+class MultiLabelClassifier(SavedModule):
     """A multi-label image classifier on any timm backbone.
 
     Args:
@@ -82,15 +82,22 @@ class MultiLabelClassifier(ScoredModule):
         stages: Sequence[Stage] = (),
     ) -> None:
         super().__init__()
-        self.save_hyperparameters(ignore=["head", "loss", "stages"])
+        own, outermost = constructor_arguments(self)
         self.classes = _checked_classes(classes)
         if not 0 <= warmup < 1:
             raise InputError(f"warmup is a share of the run, from 0 to below 1, but is {warmup}.")
-        self._optimizer_class = optimizer_class(optimizer, optimizer_args or {})
+        self.lr, self.head_lr_factor, self.weight_decay = lr, head_lr_factor, weight_decay
+        self.warmup = warmup
+        self._optimizer_args = optimizer_args or {}
+        self._optimizer_class = optimizer_class(optimizer, self._optimizer_args)
         self.stages = [Stage(0, lr, schedule, list(decay_epochs))]
         for stage in stages:
             self.add_stage(Stage(**stage) if isinstance(stage, Mapping) else stage)
 
+        if is_restoring():
+            pretrained, init_from = False, None
+        elif frozen_stages and not (pretrained or init_from):
+            rank_zero_warn("frozen_stages freezes random weights here. Set it to 0 to train them.")
         # A donor's backbone is built at the size that it had, and resized once it is loaded.
         donor = Donor(init_from) if init_from else None
         size = donor.record.preprocessing.image_size if donor else image_size
@@ -100,33 +107,31 @@ class MultiLabelClassifier(ScoredModule):
         if donor:
             donor.give_backbone(self.backbone, backbone)
             self.preprocessing = replace(donor.record.preprocessing, resize="squash")
+            self._adopt({} if image_size is None else {"image_size": image_size})
         elif image_size is not None:
             self.preprocessing = replace(self.preprocessing, image_size=image_size)
-        self._data_choices: dict[str, Any] = {}
-        self._adopt({} if image_size is None else {"image_size": image_size})
 
-        if head is None:
-            raise InputError(
-                "This checkpoint could not describe its head. Pass the same head again, as in "
-                "load_from_checkpoint(path, head=...)."
-            )
-        head = specs.factory(head) if isinstance(head, Mapping) else head
-        self.head = head(self.backbone.out_features, len(self.classes))
-        make_loss = specs.factory(loss) if isinstance(loss, Mapping) else None
-        self.loss = make_loss() if make_loss else loss or BinaryCrossEntropyLoss()
-        head_spec = specs.describe(self.head, head, skip=2)
-        if donor:
-            donor.give_head(self.head, head_spec, self.classes)
-        self.save_hyperparameters(
-            {
-                "backbone": self.backbone.name,
-                "backbone_args": self.backbone.args,
-                "classes": self.classes,
-                "head": head_spec,
-                "loss": specs.describe(self.loss, make_loss),
-                "stages": [asdict(stage) for stage in self.stages[1:]],
-            }
+        sizes = (self.backbone.out_features, len(self.classes))
+        self.head, self.head_spec = specs.build_head(head, *sizes)
+        self.loss, self.loss_spec = specs.build_loss(
+            BinaryCrossEntropyLoss if loss is None else loss
         )
+        if donor:
+            donor.give_head(self.head, self.head_spec, self.classes)
+
+        described: dict[str, Any] = {
+            "classes": self.classes,
+            "head": self.head_spec,
+            "loss": self.loss_spec,
+            "stages": [asdict(stage) for stage in self.stages[1:]],
+            "image_size": self.preprocessing.image_size if donor else image_size,
+            "pretrained": False,
+            "init_from": None,
+        }
+        if "backbone_args" in outermost:  # Together, these two stand in for a hub's config.
+            described |= {"backbone": self.backbone.name, "backbone_args": self.backbone.args}
+        self._arguments = storable_arguments(own, outermost, described)
+        self.save_hyperparameters(dict(self._arguments))
 
     def forward(self, images: Tensor) -> Tensor:
         """Return the (B, M) logits of normalised (B, 3, S, S) images."""
@@ -140,8 +145,6 @@ class MultiLabelClassifier(ScoredModule):
         """Return the loss. Targets may hold -1 for unknown."""
         return loss_on_known(self.loss, logits, targets)
 
-    # Training.
-
     def add_stage(self, stage: Stage) -> None:
         """Restart the optimiser and schedule at one more epoch. Call this before training."""
         if stage.start_epoch < 1 or stage.start_epoch in [s.start_epoch for s in self.stages]:
@@ -150,18 +153,14 @@ class MultiLabelClassifier(ScoredModule):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         """Return the optimiser, and one schedule that spans all stages."""
-        settings = self.hparams
-        groups = parameter_groups(
-            self,
-            self.backbone.network,
-            *(settings[name] for name in ("lr", "head_lr_factor", "weight_decay")),
-        )
-        args = {"lr": settings["lr"], **(settings["optimizer_args"] or {})}
+        network = self.backbone.network
+        groups = parameter_groups(self, network, self.lr, self.head_lr_factor, self.weight_decay)
+        args: dict[str, Any] = {"lr": self.lr, **self._optimizer_args}
         optimizer = self._optimizer_class(groups, **args)
         total_steps = self.trainer.estimated_stepping_batches
         total_steps = float("inf") if total_steps < 0 else total_steps
         epoch_steps = steps_in_epoch(self.trainer)
-        factor = rate_factor(self.stages, settings["warmup"], epoch_steps, total_steps)
+        factor = rate_factor(self.stages, self.warmup, epoch_steps, total_steps)
         scheduler = LambdaLR(optimizer, factor)
         return {
             "optimizer": optimizer,
@@ -169,8 +168,10 @@ class MultiLabelClassifier(ScoredModule):
         }
 
     def setup(self, stage: str) -> None:
-        """Check the GPU, and start a head's bias at the class prior if it asks for that."""
+        """Check the set-up, and start a head's bias at the class prior if it asks for that."""
         check_device(self.trainer.strategy.root_device)
+        if stage == "fit" and getattr(self.trainer.strategy, "_layer_sync", None):
+            self.backbone.check_sync_batchnorm()
         head: Any = self.head
         if stage == "fit" and getattr(head, "needs_prior", False):
             data = getattr(self.trainer, "datamodule", None)
@@ -191,7 +192,7 @@ class MultiLabelClassifier(ScoredModule):
                 "A CCDHead needs the ConfounderSnapshot callback to build its prototypes. Add "
                 "it to the Trainer, or use InterventionalHead to train without them."
             )
-        if self.hparams["head"] is None:
+        if self.head_spec is None:
             rank_zero_warn(
                 "Checkpoints cannot describe this head, so loading one will need head=... again. "
                 "Give a top-level class, or a functools.partial of one with plain arguments."
@@ -206,57 +207,6 @@ class MultiLabelClassifier(ScoredModule):
             for optimizer in self.trainer.optimizers:
                 optimizer.state.clear()
             forget_best_scores(self.trainer)
-
-    # Agreement with the data and with checkpoints.
-
-    def use_data(self, classes: Sequence[str], preprocessing_choices: Mapping[str, Any]) -> None:
-        """Check a DataModule's classes, and adopt the ``Preprocessing`` fields that it sets."""
-        if list(classes) != self.classes:
-            raise InputError(
-                describe_class_mismatch("the data", classes, "the model", self.classes)
-            )
-        self._data_choices = dict(preprocessing_choices)
-        self._adopt(preprocessing_choices)
-
-    def _adopt(self, choices: Mapping[str, Any]) -> None:
-        preprocessing = replace(self.preprocessing, **choices)
-        if preprocessing.image_size != self.preprocessing.image_size:
-            self.backbone.resize(preprocessing.image_size)
-        self.preprocessing = preprocessing
-        self.hparams["image_size"] = preprocessing.image_size
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Make the checkpoint enough to predict from, offline."""
-        scores = self.validation_scores
-        model_class = specs.class_path(type(self))
-        record = Record(model_class, self.backbone.name, self.classes, self.preprocessing, scores)
-        record.add_to(checkpoint)
-        checkpoint["hyper_parameters"] = storable_arguments(dict(self.hparams))
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Refuse a checkpoint of another model, and take over its preprocessing."""
-        record = Record.of(checkpoint)
-        if record.classes != self.classes:
-            raise InputError(
-                describe_class_mismatch("the checkpoint", record.classes, "this run", self.classes)
-                + " To train on from its weights with other classes, use init_from."
-            )
-        saved = record.preprocessing
-        if self.backbone.fixed_size and saved.image_size != self.preprocessing.image_size:
-            raise InputError(
-                f"The checkpoint's {record.backbone} is built for {saved.image_size} px, not "
-                f"{self.preprocessing.image_size}. To change its size, use init_from."
-            )
-        self._adopt(asdict(saved) | self._data_choices)
-        if self.preprocessing != saved:
-            rank_zero_warn(f"The checkpoint has {saved}, but this run uses {self.preprocessing}.")
-        saved_head, head = checkpoint["hyper_parameters"].get("head"), self.hparams["head"]
-        if saved_head and head and specs.differ(saved_head, head):
-            rank_zero_warn(f"The checkpoint's head is {saved_head}, but this run's is {head}.")
-        if checkpoint["hyper_parameters"].get("loss") is None and not self.loss.state_dict():
-            # A loss that could not be described is not needed for predicting.
-            state = checkpoint["state_dict"]
-            checkpoint["state_dict"] = {k: state[k] for k in state if not k.startswith("loss.")}
 
 
 def _checked_classes(classes: Sequence[str]) -> list[str]:

@@ -5,7 +5,7 @@ A checkpoint holds these descriptions, never objects, so that it opens with ``we
 
 import importlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import PurePath
 from typing import Any, TypeVar
@@ -55,12 +55,39 @@ def import_class(path: str, base: type[T]) -> type[T]:
     return found
 
 
-def factory(spec: Mapping[str, Any]) -> Callable[..., nn.Module]:
-    """Return the function that builds the module which ``spec`` describes."""
-    return partial(import_class(spec["class_path"], nn.Module), **spec.get("init_args", {}))
+def build_head(head: Any, in_features: int, num_classes: int) -> tuple[nn.Module, Spec | None]:
+    """Return a head and its description, from a function that builds it or a description."""
+    if head is None:
+        raise InputError(
+            "This checkpoint could not describe its head. Pass the same head again, as in "
+            "load_from_checkpoint(path, head=...)."
+        )
+    make = _factory(head)
+    if isinstance(make, nn.Module) or not callable(make):
+        raise InputError(
+            "head must build the head from (in_features, num_classes), as CCDHead or "
+            f"functools.partial(CCDHead, tau=8) does, but is a {type(make).__name__} object."
+        )
+    module = make(in_features, num_classes)
+    return module, _describe(module, make, skip=2)
 
 
-def describe(module: nn.Module, made_by: object = None, skip: int = 0) -> Spec | None:
+def build_loss(loss: Any) -> tuple[nn.Module, Spec | None]:
+    """Return a loss and its description, from the loss itself, its class or a description."""
+    make = _factory(loss) if isinstance(loss, Mapping | type) else None
+    module = make() if make else loss
+    if not isinstance(module, nn.Module):
+        raise InputError(f"loss must be a torch.nn.Module, such as FocalLoss(), but is {loss!r}.")
+    return module, _describe(module, make)
+
+
+def _factory(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return value
+    return partial(import_class(value["class_path"], nn.Module), **value.get("init_args", {}))
+
+
+def _describe(module: nn.Module, made_by: object = None, skip: int = 0) -> Spec | None:
     """Return the description that rebuilds ``module``, or None if there can be none.
 
     Args:

@@ -79,12 +79,18 @@ def _one_cycle(step: float, steps: float, warmup: float) -> float:
 
 
 def check_start_epoch(trainer: Trainer, start_epoch: int, what: str) -> None:
-    """Raise if the run would end before a stage that starts after ``start_epoch`` epochs."""
+    """Raise if the run would end before a stage that starts after ``start_epoch`` epochs.
+
+    ``max_steps`` is checked only once ``fit`` has begun, when an epoch's length is known.
+    """
     if fast_dev_batches(trainer):
         return
     if trainer.max_epochs is not None and 0 <= trainer.max_epochs <= start_epoch:
         limit = f"max_epochs is {trainer.max_epochs}"
-    elif start_epoch and 0 <= trainer.max_steps <= start_epoch * steps_in_epoch(trainer) < math.inf:
+    elif (
+        trainer.state.fn
+        and 0 < trainer.max_steps <= start_epoch * steps_in_epoch(trainer) < math.inf
+    ):
         limit = f"max_steps is {trainer.max_steps}"
     else:
         return

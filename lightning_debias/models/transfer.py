@@ -21,7 +21,7 @@ class Donor:
         checkpoint = read_checkpoint(path)
         self.path = path
         self.record = Record.of(checkpoint)
-        self._head_spec = checkpoint["hyper_parameters"].get("head")
+        self._head_spec = self.record.head
         self._state: dict[str, Tensor] = checkpoint["state_dict"]
 
     def give_backbone(self, backbone: nn.Module, name: str) -> None:

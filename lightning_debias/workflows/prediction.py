@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_debias.data.photos import find_photos, load_photo
 from lightning_debias.data.transforms import Transform, build_transform
-from lightning_debias.errors import InputError
+from lightning_debias.errors import InputError, check_at_least
 from lightning_debias.hardware import choose_device
 from lightning_debias.models.loading import load_model
 from lightning_debias.report.spreadsheet import write_csv
@@ -41,8 +41,8 @@ def predict(
         The number of photos scored.
     """
     folder, out = Path(images).expanduser(), Path(out).expanduser()
-    if batch_size < 1 or num_workers < 0:
-        raise InputError("batch_size must be at least 1, and num_workers at least 0.")
+    check_at_least("batch_size", batch_size, 1)
+    check_at_least("num_workers", num_workers, 0)
     paths = find_photos(folder)
     model = load_model(ckpt_path).to(choose_device(device))
     if out.exists() and any(out.samefile(Path(p).expanduser()) for p in [ckpt_path, *paths]):

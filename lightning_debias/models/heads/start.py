@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from lightning_debias.errors import InputError, check_choice
+from lightning_debias.errors import InputError, check_at_least, check_choice
 
 Bias = bool | Literal["prior"]
 
@@ -18,8 +18,7 @@ class Classifier(nn.Module):
 
     def _start(self, bias: Bias, init_scale: float) -> None:
         check_choice("bias", bias, (True, False, "prior"))
-        if not init_scale >= 0:
-            raise InputError(f"init_scale must be 0 or more, but is {init_scale}.")
+        check_at_least("init_scale", init_scale, 0)
         self.needs_prior = bias == "prior"
         self.init_scale = init_scale
         self.redraw()

@@ -1,0 +1,36 @@
+"""What ``lightning fit`` checks before it starts any process."""
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
+
+from lightning_debias.callbacks.base import stage_starts
+from lightning_debias.errors import InputError, check_at_least
+from lightning_debias.models.stages import check_start_epoch
+from lightning_debias.trainer_state import fast_dev_batches
+
+
+def check_stages(trainer: Trainer, model: LightningModule) -> None:
+    """Raise if the last stage would never start, or never be validated."""
+    start, name = max(stage_starts(trainer, model).items())
+    check_start_epoch(trainer, start, name)
+    every, epochs = trainer.check_val_every_n_epoch, trainer.max_epochs or -1
+    validates = trainer.limit_val_batches != 0 and not fast_dev_batches(trainer)
+    if validates and every and epochs > 0 and epochs // every * every <= start:
+        raise InputError(
+            f"With check_val_every_n_epoch={every}, none of the epochs from {start} to "
+            f"{epochs - 1} is validated, so no best checkpoint of the last stage can be chosen."
+        )
+
+
+def check_global_batch(trainer: Trainer, batch_size: int, intended: int | None) -> None:
+    """Say when the global batch is not the recipe's."""
+    check_at_least("accumulate_grad_batches", trainer.accumulate_grad_batches, 1)
+    per_step = batch_size * trainer.world_size
+    actual = per_step * trainer.accumulate_grad_batches
+    if intended and actual != intended:
+        steps = max(1, round(intended / per_step))
+        advice = f" The nearest is with --trainer.accumulate_grad_batches {steps}."
+        rank_zero_info(
+            f"The global batch is {actual}, but this recipe is meant for {intended}."
+            + (advice if per_step * steps != actual else "")
+        )
