@@ -47,6 +47,7 @@ def run(folder: Path, root: str, options: list[str], rates: tuple[float, int]) -
             *options,
             f"--model.lr={rates[0]}",
             f"--model.head_lr_factor={rates[1]}",
+            "--trainer.check_val_every_n_epoch=8",
             f"--trainer.default_root_dir={folder}",
         ]
         with (folder / "output.txt").open("w") as output:
