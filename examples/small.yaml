@@ -14,8 +14,8 @@ model:
   head:
     class_path: CCDHead
     init_args: {tau: 8, bias: prior, keep_mean_logits: true, init_scale: 0.1}
-  lr: 1.0e-3
-  head_lr_factor: 10
+  lr: 3.0e-3
+  head_lr_factor: 3
 trainer:
   max_epochs: 8
   accumulate_grad_batches: 1
