@@ -19,6 +19,7 @@ from lightning_debias.models.checkpoint import Record, read_checkpoint
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 GRID = list(itertools.product([1e-3, 3e-3], [1, 3, 10]))  # (lr, head_lr_factor)
 TUNED = {"linear": [f"--config={EXAMPLES}/ablations/baseline.yaml"], "ccd": []}
+WINNERS = {"linear": (3e-3, 1), "ccd": (3e-3, 3)}  # Of the search in docs/methods/ccd.md.
 # These run with CCD's rates and the first seed.
 VARIANTS = {
     "intervention only": [f"--config={EXAMPLES}/ablations/intervention.yaml"],
@@ -66,10 +67,11 @@ def main() -> None:
     parser.add_argument("--root", required=True, help="A COCO folder.")
     parser.add_argument("--out", type=Path, default=Path("lightning_logs/ccd_heads"))
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--no-search", action="store_true", help="Use the documented rates.")
     args = parser.parse_args()
 
-    best = {}
-    for head, options in TUNED.items():
+    best = dict(WINNERS)
+    for head, options in ({} if args.no_search else TUNED).items():
         held_out = [*options, "--data.val_fraction=0.25"]
         scores = {
             rates: run(args.out / f"tune {head} {rates}", args.root, held_out, rates)["mAP"]
