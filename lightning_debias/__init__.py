@@ -3,7 +3,7 @@
 from lightning_debias.data import MultiLabelDataModule
 from lightning_debias.errors import InputError
 from lightning_debias.models.classifier import MultiLabelClassifier
-from lightning_debias.models.heads import CCDHead, InterventionalHead, LinearHead
+from lightning_debias.models.heads import CCDHead, InterventionalHead, LinearHead, SplitBiasedHead
 from lightning_debias.models.loading import load_model
 from lightning_debias.models.losses import AsymmetricLoss, BinaryCrossEntropyLoss, FocalLoss
 from lightning_debias.models.stages import Stage
@@ -21,6 +21,7 @@ __all__ = [
     "LinearHead",
     "MultiLabelClassifier",
     "MultiLabelDataModule",
+    "SplitBiasedHead",
     "Stage",
     "load_model",
     "predict",

@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Sized
-from typing import cast
+from typing import Any, cast
 
+import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 
 
@@ -28,6 +29,23 @@ def unpadded_length(loader: object) -> int | None:
     if not isinstance(sampler, DistributedSampler):
         return None
     return len(range(sampler.rank, len(cast(Sized, sampler.dataset)), sampler.num_replicas))
+
+
+def sum_over_ranks(value: Tensor) -> Tensor:
+    """Return the sum of all ranks' values, without a gradient."""
+    total = value.detach().clone()
+    if rank_and_world_size()[1] > 1:
+        dist.all_reduce(total)
+    return total
+
+
+def join_ranks(parts: list[Tensor]) -> Tensor:
+    """Concatenate every rank's list of CPU tensors. Some of the lists may be empty."""
+    lists: list[Any] = [parts] * rank_and_world_size()[1]
+    if len(lists) > 1:
+        dist.all_gather_object(lists, parts)
+    joined = [part for own in lists for part in own]
+    return torch.cat(joined) if joined else torch.empty(0)
 
 
 def copy_from_rank_zero(module: nn.Module) -> None:

@@ -32,6 +32,12 @@ def check_at_least(option: str, value: float, least: float) -> None:
         raise InputError(f"{option} must be at least {least}, but is {value}.")
 
 
+def check_fraction(option: str, value: float, inclusive: bool = True) -> None:
+    """Raise unless ``value`` lies between 0 and 1."""
+    if not (0 <= value <= 1 if inclusive else 0 < value < 1):
+        raise InputError(f"{option} must lie between 0 and 1, but is {value}.")
+
+
 def describe_class_mismatch(
     owner: str, classes: Sequence[str], other_owner: str, other_classes: Sequence[str]
 ) -> str:

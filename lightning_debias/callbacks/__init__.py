@@ -1,7 +1,34 @@
 """Callbacks for any Trainer."""
 
 from lightning_debias.callbacks.base import StageCallback
+from lightning_debias.callbacks.cam import CAMRegularizer
+from lightning_debias.callbacks.decorrelation import AttributeDecorrelation
+from lightning_debias.callbacks.discovery import BiasDiscovery
 from lightning_debias.callbacks.ema import EMA
+from lightning_debias.callbacks.feature_split import FeatureSplit
+from lightning_debias.callbacks.method import DebiasMethod
+from lightning_debias.callbacks.monitor import BiasMonitor
+from lightning_debias.callbacks.removal import RemoveCooccurImages, RemoveCooccurLabels
 from lightning_debias.callbacks.snapshot import ConfounderSnapshot
+from lightning_debias.callbacks.split_biased import SplitBiased
+from lightning_debias.callbacks.step import Step
+from lightning_debias.callbacks.weighting import ClassBalancing, NegativePenalty, WeightedLoss
 
-__all__ = ["EMA", "ConfounderSnapshot", "StageCallback"]
+__all__ = [
+    "EMA",
+    "AttributeDecorrelation",
+    "BiasDiscovery",
+    "BiasMonitor",
+    "CAMRegularizer",
+    "ClassBalancing",
+    "ConfounderSnapshot",
+    "DebiasMethod",
+    "FeatureSplit",
+    "NegativePenalty",
+    "RemoveCooccurImages",
+    "RemoveCooccurLabels",
+    "SplitBiased",
+    "StageCallback",
+    "Step",
+    "WeightedLoss",
+]

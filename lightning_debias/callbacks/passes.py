@@ -1,4 +1,4 @@
-"""An extra pass over the training images that leaves the run as it was."""
+"""Extra passes over the images, which leave the run as it was."""
 
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
@@ -39,8 +39,32 @@ def training_batches(trainer: Trainer) -> Iterator[Any]:
     """
     data = getattr(trainer, "datamodule", None)
     plain = getattr(data, "plain_train_dataloader", None)
-    loader = _share(plain() if plain else training_loader(trainer), trainer)
-    for batch in islice(loader, fast_dev_batches(trainer) or None):
+    return _batches(trainer, plain() if plain else training_loader(trainer))
+
+
+def held_out_batches(trainer: Trainer, loader: Any, limit: int | None = None) -> Iterator[Any]:
+    """Yield this rank's share of any loader in the same way, as if for validation."""
+    # Batch hooks ask the Trainer whether to augment.
+    stage, trainer.validating = trainer.state.stage, True
+    try:
+        yield from _batches(trainer, loader, limit)
+    finally:
+        trainer.state.stage = stage
+
+
+def validation_loader(trainer: Trainer) -> Any:
+    """Return the run's first validation loader."""
+    if trainer.val_dataloaders is None:
+        trainer.fit_loop.epoch_loop.val_loop.setup_data()
+    loader = trainer.val_dataloaders
+    loader = list(loader.values()) if isinstance(loader, dict) else loader
+    if loader is None:
+        raise InputError("The run has no validation images to find pairs on. Give loader=.")
+    return loader[0] if isinstance(loader, list | tuple) else loader
+
+
+def _batches(trainer: Trainer, loader: Any, limit: int | None = None) -> Iterator[Any]:
+    for batch in islice(_share(loader, trainer), limit or fast_dev_batches(trainer) or None):
         batch = trainer.precision_plugin.convert_input(batch)
         batch = trainer.lightning_module._on_before_batch_transfer(batch)
         yield trainer.strategy.batch_to_device(batch)
@@ -70,6 +94,7 @@ def _share(loader: Any, trainer: Trainer) -> Iterable[Any]:
     sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
     # A SubsetRandomSampler may be what keeps the validation images out of training.
     subset = getattr(sampler, "indices", range(len(cast(Sized, loader.dataset))))
+    subset = sampler if isinstance(sampler, list | tuple | range) else subset
     batch_size = getattr(loader.batch_sampler, "batch_size", 32) if loader.batch_sampler else None
     return DataLoader(
         loader.dataset,

@@ -5,14 +5,20 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.seed import isolate_rng
-from torch import Tensor, nn
+from torch import Tensor
 
+from lightning_debias.callbacks.access import (
+    BatchKey,
+    find_layer,
+    find_network,
+    pick,
+    pick_targets,
+    watch_calls,
+)
 from lightning_debias.callbacks.base import StageCallback
 from lightning_debias.callbacks.passes import evaluating, training_batches, training_loader
-from lightning_debias.callbacks.tap import BatchKey, find_layer, pick, pick_targets, watch_calls
-from lightning_debias.distributed import copy_from_rank_zero
+from lightning_debias.distributed import copy_from_rank_zero, sum_over_ranks
 from lightning_debias.errors import InputError, some
 from lightning_debias.models.classifier import MultiLabelClassifier
 from lightning_debias.models.heads import CCDHead
@@ -60,13 +66,14 @@ class ConfounderSnapshot(StageCallback):
             return
         if not isinstance(pl_module, MultiLabelClassifier):
             raise InputError("restart=True needs a MultiLabelClassifier, which owns its schedule.")
-        if self.start_epoch not in [planned.start_epoch for planned in pl_module.stages]:
-            pl_module.add_stage(Stage(self.start_epoch))
+        epoch = self.first_epoch(trainer, pl_module)
+        if epoch not in [planned.start_epoch for planned in pl_module.stages]:
+            pl_module.add_stage(Stage(epoch))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Check now what would otherwise fail epochs from now."""
         head = self._find_head(pl_module)
-        self._find_network(pl_module)
+        find_network(pl_module, self.network)
         if not head.active:
             super().on_fit_start(trainer, pl_module)
         elif not trainer.ckpt_path:
@@ -98,7 +105,7 @@ class ConfounderSnapshot(StageCallback):
             renewed = head.activate(sums / counts.clamp(min=1)[:, None], counts > 0)
         copy_from_rank_zero(head)  # Unseeded ranks have drawn different weights.
         if head.keep_mean_logits:
-            _restore_mean_logits(trainer, head, features)
+            _restore_mean_logits(head, features)
         for optimizer in trainer.optimizers:
             for parameter in renewed:
                 optimizer.state.pop(parameter, None)
@@ -111,7 +118,7 @@ class ConfounderSnapshot(StageCallback):
 
     def _measure(self, trainer: Trainer, head: CCDHead) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Return all ranks' feature sums and image counts by class, and this rank's features."""
-        network = self._find_network(trainer.lightning_module)
+        network = find_network(trainer.lightning_module, self.network)
         sums = torch.zeros_like(head.prototypes, dtype=torch.float32)
         counts = sums.new_zeros(len(sums))
         features = []
@@ -125,13 +132,12 @@ class ConfounderSnapshot(StageCallback):
                         f"The CCDHead ran {len(calls)} times in one forward pass, not once. Name "
                         "the submodule that maps images to logits with network=."
                     )
-                args, kwargs = calls[0]
-                x = head.pool(*args, **kwargs).float()
+                x = head.pool(*calls[0].args, **calls[0].kwargs).float()
                 sums += present.T @ x
                 counts += present.sum(dim=0)
                 if head.keep_mean_logits:
                     features.append(x.cpu())
-        return _total(trainer, sums), _total(trainer, counts), features
+        return sum_over_ranks(sums), sum_over_ranks(counts), features
 
     def _report_empty_classes(self, trainer: Trainer, counts: Tensor) -> None:
         if not counts.any():
@@ -153,27 +159,12 @@ class ConfounderSnapshot(StageCallback):
             )
         return heads[0]
 
-    def _find_network(self, module: LightningModule) -> nn.Module:
-        if self.network is not None:
-            return find_layer(module, self.network)
-        if not is_overridden("forward", module):
-            raise InputError(
-                f"{type(module).__name__} has no forward(). Name the submodule that maps images "
-                f"to logits with network=, one of {list(dict(module.named_children()))}."
-            )
-        return module
-
 
 @torch.no_grad()
-def _restore_mean_logits(trainer: Trainer, head: CCDHead, features: list[Tensor]) -> None:
+def _restore_mean_logits(head: CCDHead, features: list[Tensor]) -> None:
     bias = head.classifier.bias
     change = torch.zeros_like(bias, dtype=torch.float32)
     for x in features:
         change += head.logit_change(x.to(bias)).sum(dim=0)
     images = change.new_tensor(sum(len(x) for x in features))
-    bias.sub_(_total(trainer, change) / _total(trainer, images))
-
-
-def _total(trainer: Trainer, value: Tensor) -> Tensor:
-    total: Tensor = trainer.strategy.reduce(value, reduce_op="sum")
-    return total
+    bias.sub_(sum_over_ranks(change) / sum_over_ranks(images))

@@ -3,7 +3,9 @@
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
+from lightning_debias.bias import index_pairs
 from lightning_debias.callbacks.base import stage_starts
+from lightning_debias.callbacks.pair_callback import pair_callbacks
 from lightning_debias.errors import InputError, check_at_least
 from lightning_debias.models.stages import check_start_epoch
 from lightning_debias.trainer_state import fast_dev_batches
@@ -20,6 +22,12 @@ def check_stages(trainer: Trainer, model: LightningModule) -> None:
             f"With check_val_every_n_epoch={every}, none of the epochs from {start} to "
             f"{epochs - 1} is validated, so no best checkpoint of the last stage can be chosen."
         )
+
+
+def check_pairs(trainer: Trainer, classes: list[str]) -> None:
+    """Raise if a pair names something that is not a class."""
+    for callback in pair_callbacks(trainer):
+        index_pairs(callback.pairs or [], classes)
 
 
 def check_global_batch(trainer: Trainer, batch_size: int, intended: int | None) -> None:

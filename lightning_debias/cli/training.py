@@ -12,10 +12,11 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_info
 
-import lightning_debias.callbacks  # noqa: F401  (A config can then name them without a path.)
+from lightning_debias.bias.pairs import PairSource
 from lightning_debias.cli.checkpoints import default_checkpoints
+from lightning_debias.cli.pairs import with_monitor
 from lightning_debias.cli.parser import Parser
-from lightning_debias.cli.preflight import check_global_batch, check_stages
+from lightning_debias.cli.preflight import check_global_batch, check_pairs, check_stages
 from lightning_debias.cli.progress import EpochLine
 from lightning_debias.cli.settings import (
     find_ckpt_path,
@@ -98,6 +99,12 @@ class DebiasCLI(LightningCLI):
             type=int | None,
             help="The global batch that the recipe is meant for. A run says when its own differs.",
         )
+        parser.add_argument(
+            "--pairs",
+            type=PairSource | None,
+            help="The (biased, context) pairs to score and debias, in place of BiasDiscovery: a "
+            "CSV file, a preset or a list.",
+        )
 
     def _parse_ckpt_path(self) -> None:
         """Do nothing: the checkpoint's settings are among the arguments already."""
@@ -135,12 +142,15 @@ class DebiasCLI(LightningCLI):
         has_own = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
         if config.enable_checkpointing is not False and not has_own:
             callbacks = [*callbacks, *default_checkpoints(config.limit_val_batches != 0)]
+        saved = self._record.pairs if self._record else []
+        callbacks = with_monitor(callbacks, self._get(self.config, "pairs"), saved)
         kwargs["callbacks"] = [*callbacks, EpochLine()]
         return super().instantiate_trainer(**kwargs)
 
     def before_fit(self) -> None:
         """Check the plan while there is still only one process to complain."""
         check_stages(self.trainer, self.model)
+        check_pairs(self.trainer, self.model.classes)
         intended = self._get(self.config, "recipe_batch_size")
         check_global_batch(self.trainer, self.datamodule.batch_size, intended)
 

@@ -1,7 +1,8 @@
 """The LightningDataModule for multi-label photos."""
 
 import os
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -11,10 +12,12 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn, suggeste
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from lightning_debias.data.dataset import DrawSampler, PhotoDataset
+from lightning_debias.bias.pairs import index_pairs, named_pairs
+from lightning_debias.data.dataset import DrawSampler, PhotoDataset, Withholding
 from lightning_debias.data.readers import LabelSource
 from lightning_debias.data.readers.base import Difficult, ReadOptions
 from lightning_debias.data.scenes import write_scenes
+from lightning_debias.data.skew import Skew
 from lightning_debias.data.splits import SplitPlan
 from lightning_debias.data.table import LabelTable
 from lightning_debias.data.transforms import CROPPING_AUGMENTS, Augment, build_transform
@@ -42,8 +45,9 @@ class MultiLabelDataModule(LightningDataModule):
         val_split: The split to validate on. By default "val", or else a tenth of train.
         test_split: The split to test on. By default "test", or else "val".
         val_fraction: Validate on this share of the training split, held out, instead.
-        seed: Seeds the held-out share. Order and augmentation also follow seed_everything.
+        seed: Seeds the held-out share and skew. Order and augmentation also follow seed_everything.
         drop_unlabelled: Leave out photos that have no class, as Liu et al. do.
+        skew: Drops training photos to strengthen the bias of some pairs, for experiments.
         year: The release to read, where root holds several.
         difficult: What a VOC class counts as when all its objects in a photo are difficult.
         keep_unknown: Whether unknown labels arrive as -1 rather than 0. By default they do only
@@ -69,6 +73,7 @@ class MultiLabelDataModule(LightningDataModule):
         val_fraction: float | None = None,
         seed: int = 0,
         drop_unlabelled: bool = False,
+        skew: Skew | None = None,
         year: int | None = None,
         difficult: Difficult = "unknown",
         keep_unknown: bool | None = None,
@@ -97,15 +102,19 @@ class MultiLabelDataModule(LightningDataModule):
         }
         Preprocessing(**self.preprocessing_choices)  # Checks them now.
 
+        skew = Skew(**skew) if isinstance(skew, Mapping) else skew
         root = Path(root).expanduser()
         if generate_scenes and not root.exists():
             rank_zero_info(f"Drawing scenes into {root}.")
             write_scenes(root, seed=seed)
         source = LabelSource(root, ReadOptions(year, difficult))
         self._plan = SplitPlan(
-            source, train_split, val_split, test_split, val_fraction, seed, drop_unlabelled
+            source, train_split, val_split, test_split, val_fraction, seed, drop_unlabelled, skew
         )
         self.classes = self._plan.classes
+        self.skew_pairs = named_pairs(skew.pairs) if skew else []
+        index_pairs(self.skew_pairs, self.classes)  # Checks the names now.
+        self.withholding = Withholding()
         self._settings = {
             "root": str(source.path),
             "batch_size": batch_size,
@@ -116,6 +125,7 @@ class MultiLabelDataModule(LightningDataModule):
             "val_fraction": val_fraction,
             "seed": seed,
             "drop_unlabelled": drop_unlabelled,
+            "skew": asdict(skew) if skew else None,
             "year": year,
             "difficult": difficult,
         }
@@ -141,6 +151,8 @@ class MultiLabelDataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         """Agree on classes and preprocessing with the model, and check that the photos exist."""
         # This runs before the callbacks' setup, where weight averaging copies the model.
+        if stage == "fit":
+            self.withholding.clear()
         if use_data := getattr(self._module, "use_data", None):
             use_data(self.classes, self.preprocessing_choices)
         for role in _ROLES.get(stage, ()):
@@ -158,7 +170,7 @@ class MultiLabelDataModule(LightningDataModule):
         """Return the shuffled, augmented training photos."""
         dataset = self._dataset("train", self.augment)
         run_seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
-        sampler = DrawSampler(dataset, seed=(run_seed << 32) + self.seed)
+        sampler = DrawSampler(dataset, (run_seed << 32) + self.seed, self.withholding)
         sampler.set_epoch(self._first_epoch)
         # BatchNorm cannot train on a single pooled vector.
         lone_last = len(sampler) > 1 and len(sampler) % self.batch_size == 1
@@ -167,6 +179,10 @@ class MultiLabelDataModule(LightningDataModule):
     def plain_train_dataloader(self) -> Loader:
         """Return the training photos in order, preprocessed as for validation."""
         return self._loader(self._dataset("train"))
+
+    def table_dataloader(self, table: LabelTable) -> Loader:
+        """Return any table's photos in order, preprocessed as for validation. Unknown stays -1."""
+        return self._loader(PhotoDataset(table, build_transform(self.preprocessing)))
 
     def val_dataloader(self) -> Loader:
         """Return the validation photos, in order."""

@@ -1,6 +1,6 @@
 """The dataset of labelled photos, and the sampler that makes its augmentation repeatable."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from lightning_debias.data.photos import load_photo
 from lightning_debias.data.table import LabelTable
 from lightning_debias.data.transforms import Transform
 from lightning_debias.distributed import rank_and_world_size
+from lightning_debias.errors import InputError
 
 
 class Draw(NamedTuple):
@@ -41,14 +42,35 @@ class PhotoDataset(Dataset[tuple[Tensor, Tensor]]):
         return self.transform(load_photo(self.table.paths[key])), self.table.targets[key].float()
 
 
+class Withholding(dict[str, Callable[[int], Tensor | None]]):
+    """Rules by which callbacks keep photos out of some epochs, each under its owner's name.
+
+    A rule maps the epoch to an (N,) mask of the photos to withhold, or to None. The sampler asks
+    for it, because loaders may begin an epoch before any callback hears of it.
+    """
+
+    def remaining(self, epoch: int) -> Tensor | None:
+        """Return the rows that an epoch may draw, or None for all."""
+        masks = {name: mask for name, rule in self.items() if (mask := rule(epoch)) is not None}
+        if not masks:
+            return None
+        rows = (~torch.stack(list(masks.values())).any(dim=0)).nonzero().flatten()
+        if not len(rows):
+            raise InputError(f"{' and '.join(masks)} would leave no image to train on.")
+        return rows
+
+
 class DrawSampler(DistributedSampler[Draw]):
     """Shuffles and shards a dataset; order and augmentation follow from seed and epoch alone.
 
     The shard is looked up on use, so a loader made before the processes started is still right.
+    An epoch keeps its length when photos are withheld, by drawing some of the others twice, so
+    that the steps and the schedule of every method are those of the plain model.
     """
 
-    def __init__(self, dataset: PhotoDataset, seed: int) -> None:
+    def __init__(self, dataset: PhotoDataset, seed: int, withholding: Withholding) -> None:
         super().__init__(dataset, num_replicas=1, rank=0, seed=seed)
+        self._withholding = withholding
 
     def _shard(self) -> DistributedSampler[int]:
         rank, world_size = rank_and_world_size()
@@ -62,8 +84,13 @@ class DrawSampler(DistributedSampler[Draw]):
     def __iter__(self) -> Iterator[Draw]:
         """Yield this rank's draws."""
         epoch = self.epoch
-        for row in self._shard():
-            yield Draw(row, _mix(self.seed, epoch, row + 1))
+        rows = self._withholding.remaining(epoch)
+        if rows is not None:  # Shuffled, so that other photos are drawn twice in each epoch.
+            generator = torch.Generator().manual_seed(_mix(self.seed, epoch, 0, 1))
+            rows = rows[torch.randperm(len(rows), generator=generator)]
+        for place in self._shard():
+            row = place if rows is None else int(rows[place % len(rows)])
+            yield Draw(row, _mix(self.seed, epoch, place + 1))
         self.epoch = epoch + 1  # A hand-written loop never calls set_epoch.
 
 

@@ -1,8 +1,9 @@
 """Which of a data set's photos train, validate and test."""
 
 from lightning_debias.data.readers import LabelSource
+from lightning_debias.data.skew import Skew
 from lightning_debias.data.table import LabelTable
-from lightning_debias.errors import InputError, check_choice
+from lightning_debias.errors import InputError, check_choice, check_fraction
 
 _DEFAULT_VAL_FRACTION = 0.1
 
@@ -22,11 +23,12 @@ class SplitPlan:
         val_fraction: float | None,
         seed: int,
         drop_unlabelled: bool,
+        skew: Skew | None,
     ) -> None:
         if val_fraction is not None and val is not None:
             raise InputError("Give val_split or val_fraction, not both.")
-        if val_fraction is not None and not 0 < val_fraction < 1:
-            raise InputError(f"val_fraction must lie between 0 and 1, but is {val_fraction}.")
+        if val_fraction is not None:
+            check_fraction("val_fraction", val_fraction, inclusive=False)
         for split in filter(None, (val, test)):
             source.check_split(split)
         # VOC's trainval contains its val.
@@ -39,6 +41,7 @@ class SplitPlan:
         self._val_fraction = val_fraction
         self._seed = seed
         self._drop_unlabelled = drop_unlabelled
+        self._skew = skew
         self._tables: dict[str, LabelTable] = {}
         self.classes = source.read(val or self._splits["test"] or train).classes
 
@@ -51,6 +54,8 @@ class SplitPlan:
             if self._val_fraction is not None and (role == "train" or split is None):
                 rest, held = table.split(self._val_fraction, self._seed)
                 table = rest if role == "train" else held
+            if self._skew and role == "train":
+                table = self._skew.apply(table, self._seed)
             self._tables[role] = table
         return self._tables[role]
 
@@ -60,7 +65,7 @@ class SplitPlan:
         origin = f"the {split} split" if split else f"{self._splits['train']}, held out"
         if role == "test" and self._lacks_test:
             return f"{origin}, as there is no labelled test split"
-        return origin
+        return f"{origin}, skewed" if self._skew and role == "train" else origin
 
     def _read(self, split: str) -> LabelTable:
         table = self._source.read(split).with_class_order(self.classes)

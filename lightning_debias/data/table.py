@@ -57,12 +57,16 @@ class LabelTable:
         columns = [self.classes.index(name) for name in classes]
         return LabelTable(self.paths, list(classes), self.targets[:, columns])
 
-    def split(self, fraction: float, seed: int) -> tuple["LabelTable", "LabelTable"]:
-        """Return the rest, and a seeded random ``fraction`` of the photos, each in table order."""
+    def held_out(self, fraction: float, seed: int) -> Tensor:
+        """Return the (N,) mask of a seeded random ``fraction`` of the photos."""
         count = round(fraction * len(self))
         if not 0 < count < len(self):
             raise InputError(f"Holding out {fraction} of {len(self)} photos leaves a side empty.")
-        held = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed)) < count
+        return torch.randperm(len(self), generator=torch.Generator().manual_seed(seed)) < count
+
+    def split(self, fraction: float, seed: int) -> tuple["LabelTable", "LabelTable"]:
+        """Return the rest, and a seeded random ``fraction`` of the photos, each in table order."""
+        held = self.held_out(fraction, seed)
         return self.select(~held), self.select(held)
 
     def prior(self) -> Tensor:

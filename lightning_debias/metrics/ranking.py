@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_debias.metrics.inputs import checked
+from lightning_debias.labels import checked
 
 
 def average_precision(scores: Tensor, targets: Tensor) -> Tensor:

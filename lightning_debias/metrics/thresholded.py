@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_debias.metrics.inputs import checked
+from lightning_debias.labels import checked
 
 
 def precision_recall_f1(
@@ -25,14 +25,19 @@ def precision_recall_f1(
     logits, targets = checked(logits, targets)
     predicted = (logits >= 0) & (targets >= 0)
     if top_k is not None:
-        best = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
-        predicted &= torch.zeros_like(predicted).scatter_(1, best, True)
+        predicted &= among_best(logits, top_k)
     present = targets == 1
     counts = torch.stack([predicted & present, predicted, present]).sum(dim=1)
     cp, cr, cf1 = _rates(counts[:, present.any(dim=0)]).mean(dim=1)
     op, or_, of1 = _rates(counts.sum(dim=1))
     harmonic = 2 * cp * cr / (cp + cr).clamp(min=1e-12)
     return dict(CP=cp, CR=cr, CF1=cf1, CF1_harmonic=harmonic, OP=op, OR=or_, OF1=of1)
+
+
+def among_best(scores: Tensor, k: int) -> Tensor:
+    """Mark each image's k highest of (N, M) scores. A tie goes to the earlier class."""
+    best = scores.argsort(dim=1, descending=True, stable=True)[:, :k]
+    return torch.zeros_like(scores, dtype=torch.bool).scatter_(1, best, True)
 
 
 def _rates(counts: Tensor) -> Tensor:

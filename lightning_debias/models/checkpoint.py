@@ -28,6 +28,7 @@ class Record:
         loss: The same for the loss.
         classes: Class names, in the order of the logits.
         preprocessing: How the model's inputs were made.
+        pairs: The (biased, context) names that the run debiased or watched.
         scores: The validation scores of exactly these weights; empty if they were not validated.
     """
 
@@ -37,6 +38,7 @@ class Record:
     loss: Spec | None
     classes: list[str]
     preprocessing: Preprocessing
+    pairs: list[tuple[str, str]]
     scores: dict[str, float]
 
     def add_to(self, checkpoint: dict[str, Any]) -> None:
@@ -64,11 +66,19 @@ class Record:
             )
         steps = fields.pop("preprocessing")
         steps = steps | {"mean": tuple(steps["mean"]), "std": tuple(steps["std"])}
-        return cls(preprocessing=Preprocessing(**steps), **fields)
+        pairs = [(biased, context) for biased, context in fields.pop("pairs", [])]
+        return cls(preprocessing=Preprocessing(**steps), pairs=pairs, **fields)
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
-    """Open one of our checkpoints on the CPU, without unpickling any object."""
+    """Open one of our checkpoints."""
+    checkpoint = read_tensors(path)
+    Record.of(checkpoint, path)
+    return checkpoint
+
+
+def read_tensors(path: str | Path) -> dict[str, Any]:
+    """Open anyone's checkpoint on the CPU, without unpickling any object."""
     path = Path(path).expanduser()
     if not path.is_file():
         raise InputError(f"There is no checkpoint file at {path}.")
@@ -79,5 +89,4 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
             f"Cannot open {path}: it is damaged, or not a checkpoint of plain tensors and values "
             f"({type(error).__name__})."
         ) from error
-    Record.of(checkpoint, path)
     return checkpoint

@@ -12,10 +12,11 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from lightning_debias.errors import InputError
 from lightning_debias.hardware import check_device
+from lightning_debias.labels import checked_classes
 from lightning_debias.models import specs
 from lightning_debias.models.arguments import constructor_arguments, storable_arguments
 from lightning_debias.models.backbone import Backbone
-from lightning_debias.models.heads import CCDHead, LinearHead
+from lightning_debias.models.heads import CCDHead, LinearHead, SplitBiasedHead
 from lightning_debias.models.losses import BinaryCrossEntropyLoss, loss_on_known
 from lightning_debias.models.optimizers import optimizer_class, parameter_groups
 from lightning_debias.models.saving import SavedModule, is_restoring
@@ -83,7 +84,7 @@ class MultiLabelClassifier(SavedModule):
     ) -> None:
         super().__init__()
         own, outermost = constructor_arguments(self)
-        self.classes = _checked_classes(classes)
+        self.classes = checked_classes(classes)
         if not 0 <= warmup < 1:
             raise InputError(f"warmup is a share of the run, from 0 to below 1, but is {warmup}.")
         self.lr, self.head_lr_factor, self.weight_decay = lr, head_lr_factor, weight_decay
@@ -192,6 +193,9 @@ class MultiLabelClassifier(SavedModule):
                 "A CCDHead needs the ConfounderSnapshot callback to build its prototypes. Add "
                 "it to the Trainer, or use InterventionalHead to train without them."
             )
+        splits = any(getattr(callback, "splits_classes", False) for callback in callbacks)
+        if isinstance(self.head, SplitBiasedHead) and not splits:
+            raise InputError("A SplitBiasedHead needs the SplitBiased callback to train it.")
         if self.head_spec is None:
             rank_zero_warn(
                 "Checkpoints cannot describe this head, so loading one will need head=... again. "
@@ -207,10 +211,3 @@ class MultiLabelClassifier(SavedModule):
             for optimizer in self.trainer.optimizers:
                 optimizer.state.clear()
             forget_best_scores(self.trainer)
-
-
-def _checked_classes(classes: Sequence[str]) -> list[str]:
-    names = [] if isinstance(classes, str | int) else [str(name) for name in classes]
-    if not names or len(set(names)) != len(names):
-        raise InputError(f"classes must be a list of different names, but is {classes!r}.")
-    return names

@@ -6,6 +6,9 @@ from torch import Tensor, nn
 
 from lightning_debias.errors import InputError
 
+CERTAINLY_ABSENT = -30.0
+"""A logit that, with a target of 0, costs next to nothing."""
+
 
 class MultiLabelLoss(nn.Module):
     """Base for a loss that is defined entry by entry, and skips unknown labels (-1)."""
@@ -120,6 +123,6 @@ def loss_on_known(loss: nn.Module, logits: Tensor, targets: Tensor) -> Tensor:
     and next to no loss, and the shapes that per-class weights need are kept.
     """
     if not getattr(loss, "accepts_unknown_labels", False):
-        logits, targets = logits.masked_fill(targets < 0, -30.0), targets.clamp(min=0)
+        logits, targets = logits.masked_fill(targets < 0, CERTAINLY_ABSENT), targets.clamp(min=0)
     value: Tensor = loss(logits, targets)
     return value

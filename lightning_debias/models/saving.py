@@ -7,13 +7,14 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_warn
-from torch import nn
+from torch import Tensor, nn
 from typing_extensions import Self
 
 from lightning_debias.errors import InputError, describe_class_mismatch
 from lightning_debias.models import specs
 from lightning_debias.models.backbone import Backbone
 from lightning_debias.models.checkpoint import Record
+from lightning_debias.models.random_state import random_state, restore_random_state
 from lightning_debias.models.steps import ScoredModule
 from lightning_debias.preprocessing import Preprocessing
 
@@ -47,7 +48,9 @@ class SavedModule(ScoredModule):
 
     def __init__(self) -> None:
         super().__init__()
+        self.pairs: list[tuple[str, str]] = []
         self._data_choices: dict[str, Any] = {}
+        self._random_state: dict[str, Tensor] = {}
 
     @classmethod
     def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
@@ -85,14 +88,24 @@ class SavedModule(ScoredModule):
             loss=self.loss_spec,
             classes=self.classes,
             preprocessing=self.preprocessing,
+            pairs=self.pairs,
             scores=self.validation_scores,
         ).add_to(checkpoint)
         checkpoint["hyper_parameters"] = dict(self._arguments)
+        checkpoint["random_state"] = random_state(self.device)
+
+    def on_train_start(self) -> None:
+        """Continue a resumed run's random numbers, on which dropout depends."""
+        restore_random_state(self._random_state, self.device)
+        self._random_state = {}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Refuse a checkpoint of another model, and take over its preprocessing."""
         record = Record.of(checkpoint)
         record.check_classes(self.classes)
+        self.pairs = record.pairs
+        if self._trainer is not None and self.trainer.state.fn == "fit":
+            self._random_state = checkpoint.get("random_state", {})
         if record.head and self.head_spec and specs.differ(record.head, self.head_spec):
             message = f"The checkpoint's head is {record.head}, but this one is {self.head_spec}."
             if record.head["class_path"] != self.head_spec["class_path"]:

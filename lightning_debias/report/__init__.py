@@ -1,1 +1,1 @@
-"""Tables and files for people, made from plain results."""
+"""Tables for people, made from plain results."""

@@ -1,4 +1,4 @@
-"""The table of scores that ends a run."""
+"""The tables of scores that end a run."""
 
 import math
 from collections.abc import Mapping
@@ -9,7 +9,16 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from lightning_debias.bias.pairs import describe
+from lightning_debias.metrics import PairScores
+
 _COLUMNS = ("CP", "CR", "CF1", "CF1_harmonic", "OP", "OR", "OF1")
+_PAIR_COLUMNS = {
+    "exclusive_AP": "Exclusive\nAP",
+    "cooccur_AP": "Co-occur\nAP",
+    "false_alarm": "False alarms\nin context",
+    "false_alarm_neither": "False alarms\nelsewhere",
+}
 
 
 def print_scores(scores: Mapping[str, float], title: str) -> None:
@@ -30,6 +39,41 @@ def print_scores(scores: Mapping[str, float], title: str) -> None:
     console.print(Columns(cells, equal=True, column_first=True))
     if undefined := [name for name, ap in by_class.items() if math.isnan(ap)]:
         console.print(f"No positive image, so left out of the means: {', '.join(undefined)}.")
+
+
+def print_pair_scores(scores: PairScores, title: str) -> None:
+    """Print each pair's figures in percent, beside the number of images behind them."""
+    console = Console(highlight=False, markup=False, emoji=False)
+    means = {name: _percent(float(value)) for name, value in scores.means().items()}
+    console.print(f"\n{title}: in and out of context", style="bold", soft_wrap=True)
+
+    table = Table(box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+    for name in ("Biased", "Context"):
+        table.add_column(name, overflow="fold")
+    for name in _PAIR_COLUMNS.values():
+        table.add_column(f"{name}\n(images)", justify="right", no_wrap=True)
+    counts = scores.counts
+    sizes = [counts.exclusive, counts.cooccur, counts.context_only, counts.neither]
+    digits = [len(str(int(size.max()))) + 2 for size in sizes]
+    for row, pair in enumerate(scores.pairs):
+        cells = [
+            f"{_percent(float(scores.by_pair[key][row]))} {f'({size[row]})':>{width}}"
+            for key, size, width in zip(_PAIR_COLUMNS, sizes, digits, strict=True)
+        ]
+        table.add_row(*map(Text, [*pair, *cells]), end_section=row == len(scores.pairs) - 1)
+    keys = [key.replace("_AP", "_mAP") for key in _PAIR_COLUMNS]
+    cells = [means[key] + " " * (width + 1) for key, width in zip(keys, digits, strict=True)]
+    table.add_row("Mean", "", *(cell.replace(" ", "\N{NO-BREAK SPACE}") for cell in cells))
+    console.print(table)
+
+    console.print(
+        f"Top-3 recall: exclusive {means['exclusive_top3_recall']}, co-occur "
+        f"{means['cooccur_top3_recall']}. mAP: all classes {means['mAP']}, non-biased "
+        f"{means['non_biased_mAP']}."
+    )
+    lacking = [describe(p) for row, p in enumerate(scores.pairs) if not all(s[row] for s in sizes)]
+    if lacking:
+        console.print(f"A group with no image is left out of its mean: {', '.join(lacking)}.")
 
 
 def _percent(fraction: float) -> str:

@@ -14,7 +14,7 @@ from lightning_debias.data.transforms import Transform, build_transform
 from lightning_debias.errors import InputError, check_at_least
 from lightning_debias.hardware import choose_device
 from lightning_debias.models.loading import load_model
-from lightning_debias.report.spreadsheet import write_csv
+from lightning_debias.text_files import write_csv
 
 
 def predict(

@@ -1,6 +1,5 @@
-"""What every reader provides, and the helpers that they share."""
+"""What every reader is given, and what it provides."""
 
-import codecs
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,18 +35,3 @@ class ReadOptions:
                 f"Choose one, as in --data.year {min(years)}."
             )
         return self.year
-
-
-def read_text(path: Path) -> str:
-    """Read a text file saved as UTF-8 or UTF-16, with or without a BOM, or as Windows-1252."""
-    try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ["utf-16"] if wide else ["utf-8-sig", "cp1252"]:
-        try:
-            return raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252.")

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from pycocotools.coco import COCO
 
-from lightning_debias.data.readers.base import ReadOptions, Splits, read_text
+from lightning_debias.data.readers.base import ReadOptions, Splits
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError
+from lightning_debias.text_files import read_text
 
 LAYOUT = "COCO (annotations/instances_train2014.json, or 2017)"
 _FILE_NAME = re.compile(r"instances_([a-z]+)(\d{4})\.json")

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import torch
 
-from lightning_debias.data.readers.base import ReadOptions, Splits, read_text
+from lightning_debias.data.readers.base import ReadOptions, Splits
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError, some
+from lightning_debias.text_files import read_text
 
 LAYOUT = "PASCAL VOC (VOCdevkit/VOC2007/ImageSets/Main/<class>_train.txt, or VOC2012)"
 _LISTS = "ImageSets/Main"

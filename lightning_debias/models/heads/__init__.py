@@ -6,5 +6,6 @@ A head that sets ``needs_feature_map = True`` also gets the (B, C, H, W) map, as
 from lightning_debias.models.heads.ccd import CCDHead
 from lightning_debias.models.heads.interventional import InterventionalHead
 from lightning_debias.models.heads.linear import LinearHead
+from lightning_debias.models.heads.split_biased import SplitBiasedHead
 
-__all__ = ["CCDHead", "InterventionalHead", "LinearHead"]
+__all__ = ["CCDHead", "InterventionalHead", "LinearHead", "SplitBiasedHead"]

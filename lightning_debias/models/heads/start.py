@@ -11,7 +11,7 @@ Bias = bool | Literal["prior"]
 
 
 class Classifier(nn.Module):
-    """What the linear and the interventional classifier share: a row and a bias for each class."""
+    """What the linear and the interventional heads share: a row and a bias for each class."""
 
     weight: Tensor
     bias: nn.Parameter

@@ -1,4 +1,6 @@
-"""The check that every metric makes of its inputs."""
+"""Checks of scores, labels and class names."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -23,3 +25,11 @@ def checked(scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     if scores[targets >= 0].isnan().any():
         raise InputError("The scores hold NaN, so they cannot be ranked. Has the model diverged?")
     return scores.to(torch.promote_types(scores.dtype, torch.float32)), targets
+
+
+def checked_classes(classes: Sequence[str]) -> list[str]:
+    """Return class names as a list, after checking that they differ."""
+    names = [] if isinstance(classes, str | int) else [str(name) for name in classes]
+    if not names or len(set(names)) != len(names):
+        raise InputError(f"classes must be a list of different names, but is {classes!r}.")
+    return names

@@ -1,5 +1,6 @@
-"""CSV files in which names stay text."""
+"""Text files as people save them, and CSV files in which names stay text."""
 
+import codecs
 import csv
 import os
 import re
@@ -10,6 +11,21 @@ from lightning_debias.errors import InputError
 
 # Names that already begin with apostrophes gain one too, so that removing one undoes the escape.
 _FORMULA = re.compile(r"'*([\t\r]|\s*[=+\-@])")
+
+
+def read_text(path: Path) -> str:
+    """Read a text file saved as UTF-8 or UTF-16, with or without a BOM, or as Windows-1252."""
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    for encoding in ["utf-16"] if wide else ["utf-8-sig", "cp1252"]:
+        try:
+            return raw.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+    raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252.")
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[str | float]]) -> None:
@@ -34,3 +50,8 @@ def write_csv(path: Path, rows: Iterable[Sequence[str | float]]) -> None:
 
 def _as_cell(value: str | float) -> str | float:
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+
+
+def unescape(cell: str) -> str:
+    """Return the name that ``write_csv`` was given for a cell."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell

@@ -1,0 +1,5 @@
+# An overlay: the negative-penalty baseline.
+trainer:
+  callbacks+:
+    - class_path: NegativePenalty
+      init_args: {start_epoch: last_stage, weight: 10}

@@ -1,0 +1,90 @@
+"""Find the classes that lean most on a context (Singh et al., Eq. 1 and 2)."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_debias.errors import InputError, check_at_least, check_fraction
+from lightning_debias.labels import checked
+
+
+class BiasedPair(NamedTuple):
+    """A class and the context on which it leans.
+
+    Attributes:
+        biased: The class's column.
+        context: The context's column.
+        bias: The class's mean probability with the context, divided by that without it.
+        cooccur: How many images gave the first mean.
+        exclusive: How many gave the second.
+    """
+
+    biased: int
+    context: int
+    bias: float
+    cooccur: int
+    exclusive: int
+
+
+def find_biased_pairs(
+    probabilities: Tensor,
+    targets: Tensor,
+    k: int = 20,
+    min_cooccurrence: float = 0.2,
+    min_exclusive: int = 5,
+    *,
+    train_targets: Tensor | None = None,
+    candidates: Sequence[int] | None = None,
+) -> list[BiasedPair]:
+    """Return each class's strongest context, for the ``k`` most biased classes in order.
+
+    Args:
+        probabilities: (N, M) probabilities, not logits, of images that the model did not train on.
+        targets: (N, M) labels: 1, 0, or -1 for unknown.
+        k: The most pairs to return.
+        min_cooccurrence: The least share of a class's images that must have the context.
+        min_exclusive: The fewest of the N images that must have the class without the context.
+        train_targets: The training labels, on which to count that share. By default, ``targets``.
+        candidates: The columns that may be biased classes. By default, all.
+    """
+    check_discovery_options(k, min_cooccurrence, min_exclusive)
+    probabilities, targets = checked(probabilities, targets)
+    if ((probabilities < 0) | (probabilities > 1))[targets >= 0].any():
+        raise InputError("Discovery needs probabilities from 0 to 1. Apply a sigmoid to logits.")
+    probabilities, targets = probabilities.cpu(), targets.cpu()
+    train = targets if train_targets is None else torch.as_tensor(train_targets).cpu()
+    if train.shape[1:] != targets.shape[1:]:
+        raise InputError(
+            f"train_targets is {tuple(train.shape)}, but there are {targets.shape[1]} classes."
+        )
+
+    # In each (M, M) table, the row is the biased class and the column is the context.
+    cooccur, exclusive = _sums_by_context(targets == 1, targets)
+    with_context, without = _sums_by_context(probabilities.where(targets == 1, 0), targets)
+    bias = (with_context / cooccur) / (without / exclusive)
+    often, apart = (cooccur, exclusive) if train is targets else _sums_by_context(train == 1, train)
+    eligible = (often / (often + apart) >= min_cooccurrence) & (exclusive >= min_exclusive)
+    strongest, contexts = bias.where(eligible & ~bias.isnan(), -1).max(dim=1)
+
+    allowed = range(len(bias)) if candidates is None else set(candidates)
+    order = strongest.argsort(descending=True, stable=True).tolist()
+    best = [(b, int(contexts[b])) for b in order if b in allowed and strongest[b] >= 0]
+    return [
+        BiasedPair(b, c, float(bias[b, c]), int(cooccur[b, c]), int(exclusive[b, c]))
+        for b, c in best[:k]
+    ]
+
+
+def check_discovery_options(k: int, min_cooccurrence: float, min_exclusive: int) -> None:
+    """Raise unless the options of ``find_biased_pairs`` make sense."""
+    check_at_least("k", k, 1)
+    check_fraction("min_cooccurrence", min_cooccurrence)
+    check_at_least("min_exclusive", min_exclusive, 0)
+
+
+def _sums_by_context(values: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Sum each column of ``values`` over the images with each context, and over those without."""
+    by_class = values.double().T
+    return by_class @ (targets == 1).double(), by_class @ (targets == 0).double()

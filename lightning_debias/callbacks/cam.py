@@ -1,0 +1,175 @@
+"""The CAM regulariser (Singh et al., Eq. 3 to 5)."""
+
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+
+from lightning_debias.bias.pairs import PairSource
+from lightning_debias.callbacks import access
+from lightning_debias.callbacks.access import BatchKey
+from lightning_debias.callbacks.cam_reference import Reference
+from lightning_debias.callbacks.feature_maps import as_positions, likely_feature_maps
+from lightning_debias.callbacks.method import DebiasMethod
+from lightning_debias.callbacks.step import Step
+from lightning_debias.distributed import copy_from_rank_zero, rank_and_world_size, sum_over_ranks
+from lightning_debias.errors import InputError, check_at_least, some
+from lightning_debias.models.classifier import MultiLabelClassifier
+from lightning_debias.models.maps import class_activation_maps, scale_maps
+
+
+def cam_losses(maps: Tensor, earlier: Tensor) -> tuple[Tensor, Tensor]:
+    """Return L_O and L_R for each image and pair, as means over the positions.
+
+    Both arguments are (B, 2, P, L): scaled maps of the biased classes, then of their contexts.
+    """
+    return (maps[:, 0] * maps[:, 1]).mean(dim=2), (earlier - maps).abs().sum(dim=1).mean(dim=2)
+
+
+class CAMRegularizer(DebiasMethod):
+    """Keeps a biased class's activation map off its context's, and both near where they were.
+
+    Args:
+        pairs: (biased, context) names, a CSV file or a preset.
+        feature_map: The name of the last layer before pooling, such as "net.layer4". Not needed
+            for MultiLabelClassifier.
+        network: The name of the submodule that maps images to logits. By default, the module.
+        inputs: Where the images are in a batch, if the network is not called as network(images).
+        overlap_weight: λ1.
+        anchor_weight: λ2. The paper's 0.01 gave degenerate maps when Kim et al. reproduced it.
+        reference: A checkpoint of the same module, to give CAM_pre. By default, the network as
+            it is at start_epoch.
+        **kwargs: As for ``DebiasMethod``.
+    """
+
+    acts_on = "cooccur"
+
+    def __init__(
+        self,
+        pairs: PairSource | None = None,
+        *,
+        feature_map: str | None = None,
+        network: str | None = None,
+        inputs: BatchKey = 0,
+        overlap_weight: float = 0.1,
+        anchor_weight: float = 0.1,
+        reference: str | Path | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(pairs, **kwargs)
+        check_at_least("overlap_weight", overlap_weight, 0)
+        check_at_least("anchor_weight", anchor_weight, 0)
+        self.feature_map = feature_map
+        self.network = network
+        self.inputs = inputs
+        self.overlap_weight = overlap_weight
+        self.anchor_weight = anchor_weight
+        self.reference = reference
+        self._frozen: Reference | None = None
+        self._saved: dict[str, Tensor] | None = None
+
+    def prepare(self, trainer: Trainer) -> None:
+        """Find the layers, and rebuild a resumed run's frozen copy."""
+        module = trainer.lightning_module
+        self._classifier = self.linear_classifier(trainer)
+        likely = likely_feature_maps(module, self.classifier_name(trainer))
+        if self.feature_map is None and not isinstance(module, MultiLabelClassifier):
+            raise InputError(
+                f"{self.name} needs the name of the last layer before pooling, as feature_map=."
+                + (f" The likely ones are {some(likely, limit=3)}." if likely else "")
+            )
+        self._layer_name = self.feature_map or "backbone"
+        self._layer = access.find_layer(module, self._layer_name, likely[:3])
+        self._network = access.find_network(module, self.network)
+        if self._layer not in self._network.modules():
+            raise InputError(f"feature_map={self._layer_name!r} is not inside {self.network!r}.")
+        if self._saved is not None:
+            self._frozen = Reference(self._network, self._layer, self._classifier)
+            self._frozen.load_state_dict(self._saved)
+            self._saved = None
+
+    def watched_layers(self) -> list[nn.Module]:
+        """Watch the feature map, and the network for the images as it gets them."""
+        return [self._layer, self._network]
+
+    def check_step(self, step: Step) -> None:
+        """Try what the method will do, on a copy that is then dropped."""
+        if self._positions(step).requires_grad != step.features.requires_grad and (
+            any(parameter.requires_grad for parameter in self._layer.parameters())
+        ):
+            raise InputError(
+                f"No gradient reaches feature_map={self._layer_name!r}. Where it is checkpointed, "
+                "pass use_reentrant=False."
+            )
+        if not self.active:
+            self._earlier_maps(step, self._freeze(step.module), self._images(step)[:1])
+
+    def begin(self, trainer: Trainer) -> None:
+        """Take the frozen copy."""
+        self._frozen = self._freeze(trainer.lightning_module)
+        copy_from_rank_zero(self._frozen)  # The ranks' BatchNorm statistics differ between steps.
+
+    def penalties(self, step: Step) -> dict[str, Tensor]:
+        """Return λ1 L_O and λ2 L_R, as means over the co-occurrences of all ranks' images."""
+        cooccur = step.groups.cooccur
+        # DDP averages the ranks' gradients, so each divides by its share of the total.
+        share = sum_over_ranks(cooccur.sum()).clamp(min=1) / rank_and_world_size()[1]
+        rows = cooccur.any(dim=1).nonzero().flatten()
+        maps = earlier = _pair_maps(step, self._positions(step)[rows], self._classifier)
+        if len(rows):
+            earlier = self._earlier_maps(
+                step, cast(Reference, self._frozen), self._images(step)[rows]
+            )
+        overlap, anchor = (
+            (loss * cooccur[rows]).sum() / share for loss in cam_losses(maps, earlier)
+        )
+        return {
+            "cam_overlap": self.overlap_weight * overlap,
+            "cam_anchor": self.anchor_weight * anchor,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """Add the frozen copy's weights."""
+        begun = super().state_dict()
+        frozen = self._frozen.state_dict() if self._frozen and self._saved is None else self._saved
+        return begun | {"frozen": None if begun["pairs"] is None else frozen}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Continue from a checkpoint."""
+        super().load_state_dict(state_dict)
+        self._saved = state_dict["frozen"]
+
+    def _freeze(self, module: nn.Module) -> Reference:
+        frozen = Reference(self._network, self._layer, self._classifier)
+        if self.reference is not None:
+            frozen.load(Path(self.reference), module, self._network, self._classifier)
+        return frozen
+
+    def _earlier_maps(self, step: Step, frozen: Reference, images: Tensor) -> Tensor:
+        with step.module.trainer.precision_plugin.forward_context():
+            output = frozen(images)
+        return _pair_maps(step, self._as_positions(step, output), frozen.classifier)
+
+    def _positions(self, step: Step) -> Tensor:
+        calls = step.calls[self._layer]
+        calls = [call for call in calls if call.with_grad] or calls  # Skips a teacher's pass.
+        access.check_ran_once(len(calls), self._layer_name, "feature_map", "a training step")
+        return self._as_positions(step, calls[0].output)
+
+    def _as_positions(self, step: Step, output: Any) -> Tensor:
+        width = self._classifier.in_features
+        return as_positions(output, self._layer, step.module, self._layer_name, width)
+
+    def _images(self, step: Step) -> Tensor:
+        """Return what the network was given, which a step may have augmented or normalised."""
+        calls = sorted(step.calls[self._network], key=lambda call: not call.with_grad)
+        given = [call.args[0] for call in calls if call.args and isinstance(call.args[0], Tensor)]
+        return given[0] if given else cast(Tensor, access.pick(step.batch, self.inputs, "inputs"))
+
+
+def _pair_maps(step: Step, positions: Tensor, classifier: nn.Linear) -> Tensor:
+    rows = classifier.weight[torch.cat([step.biased, step.context])]
+    maps = scale_maps(class_activation_maps(positions, rows))
+    return torch.unflatten(maps, 1, (2, len(step.biased)))
