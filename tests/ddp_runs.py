@@ -8,7 +8,13 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 from lightning_debias import CCDHead
-from lightning_debias.callbacks import EMA, ConfounderSnapshot
+from lightning_debias.callbacks import (
+    EMA,
+    BiasDiscovery,
+    BiasMonitor,
+    ConfounderSnapshot,
+    FeatureSplit,
+)
 from tests.helpers import make_data, make_model, make_trainer
 
 HEADS = {
@@ -35,6 +41,12 @@ def run_all(root, devices):
         model = make_model("test_convnext", head=head, optimizer="SGD", lr=1e-3)
         data = make_data(root, batch_size=8 // devices, augment="cutout_randaugment")
         run(name, model, [ConfounderSnapshot(1), EMA()], data)
+
+    L.seed_everything(0)
+    discovery = BiasDiscovery(1, fraction=0.48, min_exclusive=1)  # 23 images for two ranks.
+    model = make_model("test_convnext", optimizer="SGD")
+    data = make_data(root, batch_size=8 // devices)
+    run("singh", model, [discovery, FeatureSplit(), BiasMonitor()], data)
 
     # A user's loaders: 11 training images, and a single validation image for two ranks.
     L.seed_everything(0)

@@ -1,4 +1,7 @@
 import csv
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import lightning as L
@@ -20,6 +23,19 @@ QUIET = (
 
 def run_cli(*parts):
     main(" ".join(map(str, parts)).split())
+
+
+def python(folder, arguments):
+    done = subprocess.run(
+        [sys.executable, *arguments.split()],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": str(REPOSITORY), "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def make_trainer(**options):

@@ -1,27 +1,12 @@
 """Two real CPU processes against one."""
 
 import os
-import subprocess
-import sys
 
 import pytest
 import torch
 
 from tests.ddp_runs import run_all
-from tests.helpers import EXAMPLES, QUIET, REPOSITORY, read_csv, run_cli
-
-
-def python(folder, arguments):
-    done = subprocess.run(
-        [sys.executable, *arguments.split()],
-        cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(REPOSITORY), "OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-        timeout=400,
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+from tests.helpers import EXAMPLES, QUIET, python, read_csv, run_cli
 
 
 @pytest.fixture(scope="module")
@@ -34,10 +19,14 @@ def runs(scenes, tmp_path_factory):
     return single, *(torch.load(folder / f"rank{rank}.pt") for rank in (0, 1))
 
 
-@pytest.mark.parametrize("name", ["printed", "departures", "uneven"])
+@pytest.mark.parametrize("name", ["printed", "departures", "uneven", "singh"])
 def test_two_processes_equal_one(name, runs):
     single, first, _ = (run[name] for run in runs)
-    assert first["weights"]["head.active"]
+    assert (
+        first["scores"]["val/cooccur_mAP"] > 0
+        if name == "singh"
+        else first["weights"]["head.active"]
+    )
     torch.testing.assert_close(first, single, atol=1e-4, rtol=1e-4, equal_nan=True)
 
 

@@ -1,13 +1,17 @@
 """Every shipped YAML, through the real CLI."""
 
 import logging
+import runpy
+import sys
 
 import pytest
 import timm
 import yaml
 
 from lightning_debias import CCDHead, InterventionalHead, LinearHead, load_model
-from tests.helpers import EXAMPLES, QUIET, read_csv, run_cli
+from lightning_debias.bias import read_pairs
+from lightning_debias.data import write_scenes
+from tests.helpers import EXAMPLES, QUIET, read_csv, run_cli, write_voc
 
 RUN = "lightning_logs/version_0"
 # The recipes keep their own backbones and image sizes; only widths and depths shrink.
@@ -26,13 +30,25 @@ OVERLAYS = {
     "small ablations/intervention": (RESNET, 128, InterventionalHead),
     "small ablations/counterfactual": (RESNET, 128, CCDHead),
 }
+METHODS = {
+    "feature_split": "FeatureSplit",
+    "cam": "CAMRegularizer",
+    "weighted_loss": "WeightedLoss",
+    "negative_penalty": "NegativePenalty",
+    "class_balancing": "ClassBalancing",
+    "remove_labels": "RemoveCooccurLabels",
+    "remove_images": "RemoveCooccurImages",
+    "split_biased": "SplitBiased",
+    "decorrelation": "AttributeDecorrelation",
+}
 
 
 def test_no_example_is_left_out():
     shipped = {
         path.relative_to(EXAMPLES).with_suffix("").as_posix() for path in EXAMPLES.rglob("*.yaml")
     }
-    assert shipped == {"quickstart", "ccd_coco", *" ".join(OVERLAYS).split()}
+    recipes = {"quickstart", "ccd_coco", "singh_coco", "singh_scenes", "skewed_voc"}
+    assert shipped == {*recipes, *" ".join(OVERLAYS).split(), *(f"methods/{m}" for m in METHODS)}
 
 
 @pytest.mark.parametrize("overlays", OVERLAYS)
@@ -66,3 +82,73 @@ def test_the_quick_start_learns_its_scenes():
     run_cli(f"fit --config {EXAMPLES}/quickstart.yaml --trainer.max_epochs 4", QUIET)
     scores = [float(row["val/mAP"]) for row in read_csv(f"{RUN}/metrics.csv") if row["val/mAP"]]
     assert scores[-1] > 0.9  # Chance is about 0.3.
+
+
+def last(key, run=RUN):
+    return [float(row[key]) for row in read_csv(f"{run}/metrics.csv") if row[key]][-1]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_one_command_runs_singhs_protocol(method, scenes, capsys, caplog):
+    with caplog.at_level(logging.INFO):
+        run_cli(
+            f"fit --config {EXAMPLES}/singh_coco.yaml",
+            '--config {"trainer":{"callbacks":[{"class_path":"BiasDiscovery",'
+            '"init_args":{"min_exclusive":1,"fraction":0.5}}]}}',
+            f"--config {EXAMPLES}/methods/{method}.yaml",
+            "--trainer.callbacks.groups [[ring,star]]" * (method == "decorrelation"),
+            f"--data.root {scenes} --data.image_size 64 --data.batch_size 16 {QUIET}",
+            f"--model.pretrained false --model.backbone_args {RESNET} --trainer.max_epochs 2",
+            '--model.stages [{"start_epoch":1,"lr":0.01}]',
+        )
+    assert f"{METHODS[method]} starts after 1 epochs" in caplog.text
+    assert load_model(f"{RUN}/checkpoints/best.ckpt").pairs == read_pairs(f"{RUN}/pairs.csv")
+
+    run_cli(f"test --ckpt_path {RUN}/checkpoints/best.ckpt", QUIET)
+    tested = last("test/exclusive_mAP", "lightning_logs/version_1")
+    assert tested == pytest.approx(last("val/exclusive_mAP"))
+    assert capsys.readouterr().out.count("in and out of context") == 2
+
+
+@pytest.mark.parametrize("pairs", ["[[ring,square]]", "mine.csv"])
+def test_given_pairs_replace_discovery(pairs, scenes, tmp_path, caplog):
+    (tmp_path / "mine.csv").write_text("biased,context\nring,square\n")
+    with caplog.at_level(logging.INFO):
+        run_cli(
+            f"fit --config {EXAMPLES}/singh_scenes.yaml --config {EXAMPLES}/methods/cam.yaml",
+            f"--data.root {scenes} --pairs {pairs} {QUIET}",
+        )
+    assert "CAMRegularizer starts after 2 epochs" in caplog.text
+    assert load_model(f"{RUN}/checkpoints/last.ckpt").pairs == [("ring", "square")]
+    run_cli(f"validate --ckpt_path {RUN}/checkpoints/last.ckpt --pairs [[star,triangle]]", QUIET)
+    assert last("val/cooccur_AP/star|triangle", "lightning_logs/version_1") > 0
+
+
+def test_the_skewed_voc_recipe(tmp_path, caplog):
+    recipe = yaml.safe_load((EXAMPLES / "skewed_voc.yaml").read_text())
+    pairs = [tuple(pair) for pair in recipe["data"]["skew"]["pairs"]]
+    # Of twelve photos, six have every biased class and no context.
+    flags = {b: [1] * 10 + [-1] * 2 for b, _ in pairs} | {c: [-1] * 6 + [1] * 6 for _, c in pairs}
+    write_voc(tmp_path, {"train": flags, "val": flags})
+    with caplog.at_level(logging.INFO):
+        run_cli(
+            f"fit --config {EXAMPLES}/skewed_voc.yaml --config {EXAMPLES}/methods/feature_split.yaml",
+            f"--data.root {tmp_path} --model.pretrained false --model.backbone_args {RESNET}",
+            f"--model.frozen_stages 0 {QUIET}",
+        )
+    assert "train: 7 photos" in caplog.text
+    assert "FeatureSplit starts after 3 epochs" in caplog.text
+    run_cli(f"test --ckpt_path {RUN}/checkpoints/best.ckpt", QUIET)
+    assert load_model(f"{RUN}/checkpoints/best.ckpt").pairs == pairs
+
+
+@pytest.mark.parametrize("script", sorted(path.name for path in EXAMPLES.glob("*.py")))
+def test_script(script, monkeypatch, capsys):
+    write_scenes("data/scenes", train=40, val=20)
+    arguments = (
+        f"fit --config {EXAMPLES}/singh_scenes.yaml --config {EXAMPLES}/methods/feature_split.yaml "
+        f"--model.smoothing 0.05 --pairs [[ring,square]] {QUIET}"
+    )
+    monkeypatch.setattr(sys, "argv", [script, *arguments.split()])
+    runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+    assert "in and out of context" in capsys.readouterr().out

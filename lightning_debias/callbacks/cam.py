@@ -19,13 +19,18 @@ from lightning_debias.errors import InputError, check_at_least, some
 from lightning_debias.models.classifier import MultiLabelClassifier
 from lightning_debias.models.maps import class_activation_maps, scale_maps
 
+_ROUNDING = 1e-5
+
 
 def cam_losses(maps: Tensor, earlier: Tensor) -> tuple[Tensor, Tensor]:
     """Return L_O and L_R for each image and pair, as means over the positions.
 
     Both arguments are (B, 2, P, L): scaled maps of the biased classes, then of their contexts.
     """
-    return (maps[:, 0] * maps[:, 1]).mean(dim=2), (earlier - maps).abs().sum(dim=1).mean(dim=2)
+    drift = (earlier - maps).abs()
+    # A fresh copy differs only by rounding, whose sign would become a gradient of full size.
+    drift = drift * (drift.amax(dim=3, keepdim=True) > _ROUNDING)
+    return (maps[:, 0] * maps[:, 1]).mean(dim=2), drift.sum(dim=1).mean(dim=2)
 
 
 class CAMRegularizer(DebiasMethod):

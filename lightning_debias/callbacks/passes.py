@@ -54,7 +54,7 @@ def held_out_batches(trainer: Trainer, loader: Any, limit: int | None = None) ->
 
 def validation_loader(trainer: Trainer) -> Any:
     """Return the run's first validation loader."""
-    if trainer.val_dataloaders is None:
+    if trainer.val_dataloaders is None and trainer.enable_validation:
         trainer.fit_loop.epoch_loop.val_loop.setup_data()
     loader = trainer.val_dataloaders
     loader = list(loader.values()) if isinstance(loader, dict) else loader
