@@ -15,7 +15,8 @@ from tests.helpers import EXAMPLES, QUIET, read_csv, run_cli, write_voc
 
 RUN = "lightning_logs/version_0"
 # The recipes keep their own backbones and image sizes; only widths and depths shrink.
-RESNET = '{"layers":[1,1,1,1],"channels":[4,4,4,4]}'
+# Below 8 channels, torch 2.14's channels-last shortcut convolution crashes on AVX2 processors.
+RESNET = '{"layers":[1,1,1,1],"channels":[8,8,8,8]}'
 VIT = '{"embed_dim":16,"depth":1,"num_heads":1}'
 SWIN = '{"embed_dim":4,"depths":[1,1,1,1],"num_heads":[1,1,1,1]}'
 OVERLAYS = {
