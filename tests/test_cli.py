@@ -86,6 +86,14 @@ def test_a_resumed_run_has_the_saved_config_and_keeps_the_best_so_far(trained):
     assert torch.load(LAST.replace("last", "best"))["epoch"] == best["epoch"]
 
 
+def test_a_resumed_runs_new_best_keeps_its_name(trained):
+    run_cli(
+        f"fit --ckpt_path {trained}/checkpoints/last.ckpt --trainer.max_epochs 6",
+        '--trainer.default_root_dir . --model.stages [{"start_epoch":5}]',
+    )
+    assert torch.load(LAST.replace("last", "best"))["epoch"] == 5
+
+
 def test_last_is_the_last_epoch_even_if_it_was_not_validated(scenes):
     run_cli(
         QUICKSTART,

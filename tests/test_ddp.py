@@ -15,6 +15,7 @@ def runs(scenes, tmp_path_factory):
     python(folder, f"-m tests.ddp_runs {scenes}")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "environ", dict(os.environ))
+        patch.chdir(folder)
         single = run_all(scenes, devices=1)
     return single, *(torch.load(folder / f"rank{rank}.pt") for rank in (0, 1))
 

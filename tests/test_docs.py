@@ -23,5 +23,5 @@ def test_the_snippets_train(page, tmp_path):
 def test_links_and_examples_exist(page):
     text = page.read_text(encoding="utf-8")
     named = [page.parent / link for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
-    named += [REPOSITORY / path for path in re.findall(r"examples/[\w/]+\.yaml", text)]
+    named += [REPOSITORY / path for path in re.findall(r"examples/[\w/]+\.(?:yaml|py)", text)]
     assert [path for path in named if not path.exists()] == []

@@ -133,7 +133,8 @@ def test_the_skewed_voc_recipe(tmp_path, caplog):
     write_voc(tmp_path, {"train": flags, "val": flags})
     with caplog.at_level(logging.INFO):
         run_cli(
-            f"fit --config {EXAMPLES}/skewed_voc.yaml --config {EXAMPLES}/methods/feature_split.yaml",
+            f"fit --config {EXAMPLES}/skewed_voc.yaml",
+            f"--config {EXAMPLES}/methods/feature_split.yaml",
             f"--data.root {tmp_path} --model.pretrained false --model.backbone_args {RESNET}",
             f"--model.frozen_stages 0 {QUIET}",
         )

@@ -63,7 +63,9 @@ def test_watches_one_of_several_test_loaders():
     trainer.test(module, [module.loader(make_labels(20)), module.loader()], verbose=False)
     images, labels = everything(module)
     expected = mean_ap(module.net(images), labels, exclusive)
-    assert trainer.callback_metrics["test/exclusive_mAP"] == pytest.approx(expected)
+    assert trainer.callback_metrics["test/exclusive_mAP/dataloader_idx_1"] == pytest.approx(
+        expected
+    )
 
 
 @pytest.mark.parametrize("hook", ["validation_step", "on_validation_epoch_end"])
@@ -112,3 +114,28 @@ def test_says_when_there_was_nothing_to_score():
     module = OwnFocal()
     with pytest.warns(UserWarning, match="no validation or test batch"):
         make_trainer(callbacks=[monitor_for(module)]).fit(module, module.loader())
+
+
+def test_map_is_logged_for_a_module_whose_epoch_ends_without_it():
+    module = type("Own", (OwnFocal,), {"on_validation_epoch_end": lambda self: None})()
+    trainer = make_trainer(callbacks=[monitor_for(module)], logger=CSVLogger("."))
+    trainer.fit(module, module.loader(), module.loader())
+    images, labels = everything(module)
+    expected = pytest.approx(average_precision_score(labels, module.net(images).detach()))
+    rows = read_csv(f"{trainer.log_dir}/metrics.csv")
+    _, logged = (float(row["val/mAP"]) for row in rows if row["val/mAP"])
+    assert (logged, trainer.callback_metrics["val/mAP"]) == (expected, expected)
+
+
+def test_what_would_give_wrong_figures_is_refused():
+    module = OwnFocal()
+    trainer = make_trainer(callbacks=[monitor_for(module)])
+    with pytest.raises(InputError, match="reads -1 as unknown"):
+        trainer.validate(module, module.loader(2 * make_labels() - 1))
+    with pytest.raises(InputError, match="Two BiasMonitors"):
+        make_trainer(callbacks=[monitor_for(module), BiasMonitor()]).test(module, module.loader())
+    module.net.append(torch.nn.Sigmoid())
+    with pytest.raises(InputError, match=r"returns probabilities.*'net.4'"):
+        make_trainer(callbacks=[monitor_for(module, classifier="net")]).test(
+            module, module.loader()
+        )

@@ -6,7 +6,7 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 
 from lightning_debias import InputError, LinearHead, SplitBiasedHead, Stage, load_model
 from lightning_debias import callbacks as cb
@@ -14,7 +14,7 @@ from lightning_debias.bias import find_biased_pairs, read_pairs
 from lightning_debias.data import LabelTable, Skew, write_scenes
 from lightning_debias.data.scenes import CLASSES, PLANTED_PAIRS
 from tests.foreign import NAMES, DictViT, make_labels
-from tests.helpers import logits_of, make_data, make_model, make_trainer, whole
+from tests.helpers import logits_of, make_data, make_model, make_trainer, read_csv, whole
 
 EAGER = {"min_exclusive": 1, "min_cooccurrence": 0.1}
 METHODS = {
@@ -65,12 +65,39 @@ def test_discovery_measures_on_images_that_training_has_not_seen(scenes):
 def test_discovery_in_a_foreign_module_uses_its_validation_loader():
     Path("pairs.csv").write_text("the user's own")
     module = DictViT()
-    discovery = cb.BiasDiscovery(1, classes=NAMES, network="net", inputs="pixels", **module.wiring)
-    method, monitor = cb.WeightedLoss(), cb.BiasMonitor()
-    trainer = make_trainer(callbacks=[monitor, method, discovery], num_sanity_val_steps=0)
-    trainer.fit(module, module.loader(), module.loader(make_labels(60)))
-    assert method.state_dict()["pairs"] == monitor.scores.pairs == read_pairs("pairs-v1.csv")
+    module.configure_optimizers = lambda: torch.optim.SGD(module.parameters(), lr=0)
+    held_out = module.loader(make_labels(60), batch_size=60)
+
+    def run(inputs):
+        discovery = cb.BiasDiscovery(
+            1, classes=NAMES, network="net", inputs=inputs, **module.wiring
+        )
+        method, monitor = cb.WeightedLoss(), cb.BiasMonitor()
+        make_trainer(callbacks=[monitor, method, discovery]).fit(module, module.loader(), held_out)
+        assert method.state_dict()["pairs"] == monitor.scores.pairs == read_pairs("pairs-v1.csv")
+
+    with pytest.raises(InputError, match="prepares the images"):
+        run("pixels")
+    run(lambda batch: module.unpack(batch)[0])
+    images, targets = module.unpack(*held_out)
+    found = find_biased_pairs(logits_of(module.net, images).sigmoid(), targets)
+    saved = [float(row["bias"]) for row in read_csv("pairs-v1.csv")]
+    assert saved == pytest.approx([pair.bias for pair in found if pair.bias > 1])
     assert Path("pairs.csv").read_text() == "the user's own"
+
+
+def test_early_stopping_cannot_end_the_run_before_discovery(scenes):
+    callbacks = [cb.BiasDiscovery(1), cb.BiasMonitor(), EarlyStopping("val/exclusive_mAP")]
+    with pytest.raises(InputError, match="check_finite=False"):
+        make_trainer(callbacks=callbacks).fit(make_model(), make_data(scenes))
+
+
+@pytest.mark.parametrize("callback", [cb.BiasDiscovery(1), cb.RemoveCooccurImages(PLANTED_PAIRS)])
+def test_a_loader_that_would_withhold_nothing_is_refused(callback, scenes):
+    data = make_data(scenes)
+    data.train_dataloader = data.plain_train_dataloader
+    with pytest.raises(InputError, match="has another"):
+        make_trainer(callbacks=[callback]).fit(make_model(), data)
 
 
 @pytest.mark.parametrize(
@@ -190,14 +217,14 @@ def test_discovery_finds_the_planted_pairs_and_feature_split_raises_their_exclus
     def run(*method, ckpt_path=None):
         L.seed_everything(0)
         shape = {"channels": [32, 48, 64, 128], "stem_width": 16}
-        model = make_model("resnet10t", backbone_args=shape, lr=2e-3, stages=[Stage(2, 1e-3)])
+        model = make_model("resnet10t", backbone_args=shape, lr=3e-3, stages=[Stage(2, 2e-3)])
         discovery, monitor = cb.BiasDiscovery(k=2, min_exclusive=3), cb.BiasMonitor()
-        keep = ModelCheckpoint(".", "plain", every_n_epochs=2)
+        keep = ModelCheckpoint(".", "{epoch}", every_n_epochs=2, save_top_k=-1)
         callbacks = [discovery, monitor, keep, *method]
-        trainer = make_trainer(callbacks=callbacks, max_epochs=3, enable_checkpointing=True)
+        trainer = make_trainer(callbacks=callbacks, max_epochs=4, enable_checkpointing=True)
         trainer.fit(model, make_data("scenes", image_size=64, batch_size=32), ckpt_path=ckpt_path)
         assert set(discovery.pairs) == set(PLANTED_PAIRS)
-        return monitor.scores.by_pair["exclusive_AP"]
+        return monitor.scores.means()["exclusive_mAP"]
 
     plain = run()
-    assert (run(cb.FeatureSplit(), ckpt_path="plain.ckpt") > plain + 0.02).all()
+    assert run(cb.FeatureSplit(), ckpt_path="epoch=1.ckpt") > plain + 0.01

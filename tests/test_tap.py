@@ -7,11 +7,12 @@ from collections import namedtuple
 from dataclasses import dataclass
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler
+from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, WeightedRandomSampler
 
 from lightning_debias import InputError
 from lightning_debias import callbacks as cb
@@ -225,11 +226,52 @@ def test_counting_is_one_announced_pass_that_keeps_the_shuffling(own_generator, 
     assert [m.counts.cooccur[0] for m in methods] == [len(cooccurring(make_labels(), 0, 1))] * 2
 
 
-def test_counts_follow_a_subset_sampler():
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sampler": SubsetRandomSampler(range(16))},
+        {"sampler": np.arange(16)},
+        {"sampler": torch.arange(16)},
+        {"sampler": WeightedRandomSampler([1] * 16 + [0] * 16, 40)},
+        {"batch_size": 1, "batch_sampler": [list(range(9)), list(range(9, 16))]},
+    ],
+)
+def test_counts_follow_a_sampler_of_a_subset(options):
     module = OwnFocal()
     method = callback("feature_split", module)
-    fit(module, method, loader=module.loader(sampler=SubsetRandomSampler(range(16))))
+    fit(module, method, loader=module.loader(**options))
     assert method.counts.cooccur[0] == len(cooccurring(make_labels()[:16], 0, 1))
+    assert sum(method.counts)[0] == 16
+
+
+def test_mixup_inside_the_step_is_noticed_and_smoothing_is_not(recwarn):
+    class Smoothing(OwnFocal):
+        def loss(self, logits, targets):
+            return super().loss(logits, 0.9 * targets + 0.05)
+
+    class Mixing(OwnFocal):
+        def unpack(self, batch):
+            return [0.7 * each + 0.3 * each.flip(0) for each in batch]
+
+    for kind, expected in ((Smoothing, False), (Mixing, True)):
+        fit(kind(), callback("weighted_loss", kind))
+        assert any("mixup" in str(warning.message) for warning in recwarn) == expected
+
+
+def test_cam_refuses_images_that_its_copy_would_not_see():
+    class Direct(OwnFocal):
+        def forward(self, images):
+            return self.net(images)
+
+    class Flipping(Direct):
+        def unpack(self, batch):
+            return batch[0].flip(3), batch[1]
+
+    assert "would not see" in refusal(Flipping(), callback("cam", Direct, network=None))
+    module = build(Direct)
+    assert "here 'net'" in refusal(module, callback("cam", module, network=module.net))
+    fit(module, callback("cam", module, network=None))
+    torch.testing.assert_close(weights(module), by_hand(OwnFocal, ["cam"]))
 
 
 def test_a_stream_needs_its_labels_as_an_argument():

@@ -25,9 +25,18 @@ def layers_by_name(module: nn.Module) -> dict[str, nn.Module]:
     }
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """Whether ``torch.compile`` has been applied to the module or a part of it."""
+    marks = ("_orig_mod", "_compiler_ctx", "_compiled_call_impl")
+    return any(getattr(part, mark, None) is not None for part in module.modules() for mark in marks)
+
+
 def find_layer(module: nn.Module, name: str, likely: Sequence[str] = ()) -> nn.Module:
     """Return the submodule with a dotted name. An error lists the ``likely`` names."""
     layers = layers_by_name(module)
+    if not isinstance(name, str):
+        own = next((f", here {key!r}" for key, layer in layers.items() if layer is name), "")
+        raise InputError(f"Give a layer's name{own}, not a {type(name).__name__} object.")
     layer = layers.get(name.replace("._orig_mod", ""))
     if layer is None:
         hint = suggest(name, layers) or f" Its top level has {list(dict(module.named_children()))}."

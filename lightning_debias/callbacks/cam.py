@@ -96,8 +96,8 @@ class CAMRegularizer(DebiasMethod):
             self._saved = None
 
     def watched_layers(self) -> list[nn.Module]:
-        """Watch the feature map, and the network for the images as it gets them."""
-        return [self._layer, self._network]
+        """Watch the feature map, and where the images enter the network."""
+        return [self._layer, self._network, _stem(self._network)]
 
     def check_step(self, step: Step) -> None:
         """Try what the method will do, on a copy that is then dropped."""
@@ -108,8 +108,15 @@ class CAMRegularizer(DebiasMethod):
                 f"No gradient reaches feature_map={self._layer_name!r}. Where it is checkpointed, "
                 "pass use_reentrant=False."
             )
-        if not self.active:
-            self._earlier_maps(step, self._freeze(step.module), self._images(step)[:1])
+        frozen = self._freeze(step.module)
+        with access.watch_calls(_stem(frozen.network)) as calls:
+            self._earlier_maps(step, frozen, self._images(step))
+        live = _inputs(step.calls[_stem(self._network)])
+        if live and calls and not any(images.equal(calls[0].args[0]) for images in live):
+            raise InputError(
+                "CAM_pre would not see the images that the network sees, because the step changes "
+                "them first. Name the submodule that gets the changed images with network=."
+            )
 
     def begin(self, trainer: Trainer) -> None:
         """Take the frozen copy."""
@@ -170,8 +177,18 @@ class CAMRegularizer(DebiasMethod):
     def _images(self, step: Step) -> Tensor:
         """Return what the network was given, which a step may have augmented or normalised."""
         calls = sorted(step.calls[self._network], key=lambda call: not call.with_grad)
-        given = [call.args[0] for call in calls if call.args and isinstance(call.args[0], Tensor)]
+        given = _inputs(calls)
         return given[0] if given else cast(Tensor, access.pick(step.batch, self.inputs, "inputs"))
+
+
+def _inputs(calls: list[access.Call]) -> list[Tensor]:
+    return [call.args[0] for call in calls if call.args and isinstance(call.args[0], Tensor)]
+
+
+def _stem(network: nn.Module) -> nn.Module:
+    """Return the convolution that takes the images, or failing that the network."""
+    convolutions = (layer for layer in network.modules() if isinstance(layer, nn.Conv2d))
+    return next((layer for layer in convolutions if layer.in_channels <= 4), network)
 
 
 def _pair_maps(step: Step, positions: Tensor, classifier: nn.Linear) -> Tensor:

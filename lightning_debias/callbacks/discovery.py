@@ -1,24 +1,34 @@
 """Find the biased pairs during a run (Singh et al., Sections 3.1 and 4.3)."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
 from lightning_debias.bias import BiasedPair, find_biased_pairs, write_pairs
 from lightning_debias.bias.discovery import check_discovery_options
 from lightning_debias.bias.pairs import index_classes
-from lightning_debias.callbacks.access import BatchKey, find_network, logits_of, pick, watch_calls
+from lightning_debias.callbacks.access import (
+    BatchKey,
+    Call,
+    find_network,
+    logits_of,
+    pick,
+    watch_calls,
+)
 from lightning_debias.callbacks.base import StartEpoch, checked_start, epoch_number
-from lightning_debias.callbacks.pair_callback import PairCallback, our_data
+from lightning_debias.callbacks.pair_callback import PairCallback, check_withholding, our_data
 from lightning_debias.callbacks.passes import evaluating, held_out_batches, validation_loader
 from lightning_debias.callbacks.training_labels import labels_at_hand
 from lightning_debias.distributed import join_ranks
 from lightning_debias.errors import InputError, check_choice, check_fraction
+from lightning_debias.models.classifier import MultiLabelClassifier
 from lightning_debias.trainer_state import fast_dev_batches
 
 Source = Literal["train", "val", "test"]
@@ -42,7 +52,8 @@ class BiasDiscovery(PairCallback):
         classes: The class names, in the order of the logits.
         classifier: The name of the layer that returns the logits.
         network: The name of the submodule that maps images to logits. By default, the module.
-        inputs: Where the images are in a batch.
+        inputs: Where the images are in a batch, or a function of the batch that returns them, if
+            your steps prepare them for the network.
         targets: Where the targets are in a batch. By default, batch[1].
         train_targets: The (N, M) training labels, on which to count co-occurrence.
 
@@ -66,7 +77,7 @@ class BiasDiscovery(PairCallback):
         classes: Sequence[str] | None = None,
         classifier: str | None = None,
         network: str | None = None,
-        inputs: BatchKey = 0,
+        inputs: BatchKey | Callable[[Any], Tensor] = 0,
         targets: BatchKey | None = None,
         train_targets: Tensor | None = None,
     ) -> None:
@@ -81,6 +92,8 @@ class BiasDiscovery(PairCallback):
         self.k, self.min_cooccurrence, self.min_exclusive = k, min_cooccurrence, min_exclusive
         self.candidates, self.path = candidates, path
         self.network, self.inputs, self.train_targets = network, inputs, train_targets
+        self._hook, self._compared = ExitStack(), False
+        self._calls: list[Call] = []
 
     def discovery_epoch(self, module: LightningModule) -> int:
         """Return how many epochs come before discovery."""
@@ -117,6 +130,7 @@ class BiasDiscovery(PairCallback):
         """Discover now if that is due, or else try one batch, so that a mistake shows now."""
         if self.pairs is not None:
             return
+        check_withholding(trainer, self.name)
         if trainer.current_epoch < self.discovery_epoch(pl_module) and not fast_dev_batches(
             trainer
         ):
@@ -133,6 +147,35 @@ class BiasDiscovery(PairCallback):
         """Discover after the last plain epoch, so that its checkpoint holds the pairs."""
         if self.pairs is None and trainer.current_epoch + 1 >= self.discovery_epoch(pl_module):
             self._discover(trainer)
+
+    def on_validation_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        """Watch the first validation batch of a module that is not ours."""
+        ours = isinstance(trainer.lightning_module, MultiLabelClassifier)
+        if trainer.state.fn == "fit" and self.pairs is None and not (ours or self._compared):
+            watching = watch_calls(self.classifier_layer(trainer), copy_output=True)
+            self._calls, self._compared = self._hook.enter_context(watching), True
+
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: Any
+    ) -> None:
+        """Check that the network, called directly, gives what it gave in ``validation_step``."""
+        self._hook.close()
+        calls, self._calls = self._calls, []
+        if len(calls) == 1 and self.loader is None:
+            with isolate_rng():
+                own, theirs = self._logits(trainer, batch), calls[0].output.float()
+            if own.shape != theirs.shape or (own - theirs).abs().max() > 0.02 * theirs.std():
+                raise InputError(
+                    f"{self.name} gets other logits from network(images) than validation_step "
+                    "does. If the step prepares the images, give inputs= a function of the batch "
+                    "that does the same."
+                )
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        """Leave no hook behind."""
+        self._hook.close()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the pairs."""
@@ -158,18 +201,22 @@ class BiasDiscovery(PairCallback):
 
     def _measure(self, trainer: Trainer, limit: int | None = None) -> tuple[Tensor, Tensor]:
         """Return the logits and targets of all ranks' held-out images."""
-        network = find_network(trainer.lightning_module, self.network)
-        layer, name = self.classifier_layer(trainer), self.classifier_name(trainer)
         logits, labels = [], []
         with evaluating(trainer):
             for batch in held_out_batches(trainer, self._held_out(trainer), limit):
-                targets = self.targets_of(trainer, batch)
-                # The classifier is watched because a network may end in a sigmoid.
-                with watch_calls(layer, True) as calls, trainer.precision_plugin.forward_context():
-                    network(pick(batch, self.inputs, "inputs"))
-                logits.append(logits_of(calls, targets, name, "network(images)").float().cpu())
-                labels.append(targets.float().cpu())
+                logits.append(self._logits(trainer, batch).cpu())
+                labels.append(self.targets_of(trainer, batch).float().cpu())
         return join_ranks(logits), join_ranks(labels)
+
+    def _logits(self, trainer: Trainer, batch: Any) -> Tensor:
+        network = find_network(trainer.lightning_module, self.network)
+        images = self.inputs(batch) if callable(self.inputs) else pick(batch, self.inputs, "inputs")
+        # The classifier is watched because a network may end in a sigmoid.
+        watching = watch_calls(self.classifier_layer(trainer), copy_output=True)
+        with watching as calls, trainer.precision_plugin.forward_context():
+            network(images)
+        targets, name = self.targets_of(trainer, batch), self.classifier_name(trainer)
+        return logits_of(calls, targets, name, "network(images)").float()
 
     def _discover(self, trainer: Trainer) -> None:
         classes, (logits, targets) = self.class_names(trainer), self._measure(trainer)

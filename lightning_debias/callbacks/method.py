@@ -127,6 +127,8 @@ class DebiasMethod(PairCallback, StageCallback):
                 f"{some([describe(pair) for pair in self._begun_with])}. Resume with those, or "
                 "start a new run from its weights."
             )
+        if self.start_epoch == "last_stage" and not self.first_epoch(trainer, pl_module):
+            rank_zero_warn(f"The model has no later stage, so {self.name} starts at once.")
         try:
             super().on_fit_start(trainer, pl_module)
         except InputError as error:  # This may be a first leg, to be resumed with more epochs.
@@ -156,7 +158,8 @@ class DebiasMethod(PairCallback, StageCallback):
             self.counts, self._labels = pair_groups(self._labels, index).counts(), None
         self._place(trainer)
         if self.active:
-            rank_zero_info(f"{self.name} starts after {trainer.current_epoch} epochs.")
+            again = " Best scores count from here." if trainer.current_epoch else ""
+            rank_zero_info(f"{self.name} starts after {trainer.current_epoch} epochs.{again}")
             forget_best_scores(trainer)
             self.begin(trainer)
 

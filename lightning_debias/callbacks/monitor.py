@@ -6,19 +6,23 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
-from lightning_debias.bias.pairs import PairSource, index_classes, index_pairs
+from lightning_debias.bias.pairs import Pair, PairSource, index_classes, index_pairs
 from lightning_debias.callbacks.access import Call, logits_of, watch_calls
-from lightning_debias.callbacks.pair_callback import PairCallback
+from lightning_debias.callbacks.pair_callback import PairCallback, pair_callbacks
 from lightning_debias.errors import InputError
 from lightning_debias.metrics import PairScores, pair_similarity, score_pairs
 from lightning_debias.metrics.context import ByContext
 from lightning_debias.models.epoch_logits import EpochLogits
 from lightning_debias.models.heads import SplitBiasedHead
 from lightning_debias.report.tables import print_pair_scores
+from lightning_debias.trainer_state import callbacks_of
+
+_NEED_PAIRS = ("val/exclusive_", "val/cooccur_", "val/false_alarm", "val/pair_")
 
 
 class BiasMonitor(PairCallback):
@@ -27,7 +31,8 @@ class BiasMonitor(PairCallback):
     Args:
         pairs: (biased, context) names, a CSV file or a preset.
         non_biased: The classes of non_biased_mAP, by default all. Biased ones are left out.
-        dataloader_idx: Which to watch, of several validation or test loaders.
+        dataloader_idx: Which to watch, of several validation or test loaders. Unless it is 0,
+            the keys end in /dataloader_idx_N.
         verbose: Whether to print the table.
         **kwargs: As for ``PairCallback``.
 
@@ -54,6 +59,7 @@ class BiasMonitor(PairCallback):
         self._calls: list[Call] = []
         self._weight: Tensor | None = None
         self._title = ""
+        self._late_map: Tensor | None = None
         self._logs_map: dict[str, bool] = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -61,14 +67,34 @@ class BiasMonitor(PairCallback):
         self.scores, self._logs_map = None, {}
 
     def check_settings(self, trainer: Trainer) -> None:
-        """Check the names in ``non_biased`` too."""
+        """Check ``non_biased`` and the other monitors too."""
         super().check_settings(trainer)
         index_classes(self.non_biased or [], self.class_names(trainer), "non_biased")
+        watched = [c.dataloader_idx for c in callbacks_of(trainer) if isinstance(c, BiasMonitor)]
+        if watched.count(self.dataloader_idx) > 1:
+            raise InputError("Two BiasMonitors on one loader would log the same keys. Keep one.")
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Check the settings before the first step."""
         self.check_settings(trainer)
         self.record_pairs(trainer)
+        for stopper in callbacks_of(trainer) if self.current_pairs(trainer) is None else []:
+            watches = (
+                isinstance(stopper, EarlyStopping) and stopper.check_finite and stopper.monitor
+            )
+            if watches and watches.startswith(_NEED_PAIRS):
+                raise InputError(
+                    f"{watches} is NaN until discovery, at which EarlyStopping would end the run. "
+                    "Give it check_finite=False, and a patience longer than the plain stage."
+                )
+
+    def current_pairs(self, trainer: Trainer) -> list[Pair] | None:
+        """Return the pairs to score: its own, or else all that the run works on."""
+        pairs = super().current_pairs(trainer)
+        if self.pairs is not None or pairs is None:
+            return pairs
+        given = [pair for callback in pair_callbacks(trainer) for pair in callback.pairs or ()]
+        return list(dict.fromkeys(pairs + given))
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Begin to collect logits."""
@@ -124,23 +150,43 @@ class BiasMonitor(PairCallback):
         if (seen := self._logits.finish()) is None:
             return
         pairs, classes = self.current_pairs(trainer) or [], self.class_names(trainer)
+        if (seen[1] < 0).any() and not (seen[1] == 0).any():
+            raise InputError(
+                f"The targets are all 1 or -1. {self.name} reads -1 as unknown, and needs 0 for an "
+                "absent class."
+            )
+        if not pairs and trainer.state.fn != "fit":
+            rank_zero_warn(f"{self.name} has no pairs. Give it some, or a ckpt_path that has them.")
         logits, *by_group = seen[0].split(len(classes), dim=1)
         group_logits = ByContext(*by_group) if by_group else None
         scores = score_pairs(logits, seen[1], pairs, classes, self.non_biased, group_logits)
         if trainer.sanity_checking:
             return
-        figures, prefix = scores.flat(), "test" if trainer.testing else "val"
+        figures = scores.flat()
         if self._weight is not None:
             similarity = pair_similarity(self._weight, index_pairs(pairs, classes))
             figures["pair_similarity"] = similarity.mean()
-        if not self._may_log_map(trainer, prefix):
+        hook = "on_test_epoch_end" if trainer.testing else "on_validation_epoch_end"
+        if is_overridden(hook, pl_module):  # It may yet log a mAP of its own.
+            self._late_map = figures.pop("mAP")
+        elif not self._owns_map(trainer):
             del figures["mAP"]
         # Every rank has the same values; sync_dist only tells Lightning so.
-        pl_module.log_dict({f"{prefix}/{k}": v for k, v in figures.items()}, sync_dist=True)
+        logged = {self._key(trainer, name): value for name, value in figures.items()}
+        pl_module.log_dict(logged, sync_dist=True, add_dataloader_idx=False)
         self.scores, self._title = scores, "Test" if trainer.testing else "Validation"
         if trainer.state.fn == "fit":
             self._title += f", epoch {trainer.current_epoch}"
 
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Log mAP, if the module's epoch has ended without doing so."""
+        value, self._late_map = self._late_map, None
+        if value is not None and self._owns_map(trainer):
+            trainer.callback_metrics[self._key(trainer, "mAP")] = value
+            for logger in trainer.loggers:
+                logger.log_metrics({self._key(trainer, "mAP"): float(value)}, trainer.global_step)
+
+    on_test_end = on_validation_end
     on_test_epoch_start = on_validation_epoch_start
     on_test_batch_start = on_validation_batch_start
     on_test_batch_end = on_validation_batch_end
@@ -164,10 +210,11 @@ class BiasMonitor(PairCallback):
         """Leave no hook behind."""
         self._hook.close()
 
-    def _may_log_map(self, trainer: Trainer, prefix: str) -> bool:
-        """Whether ``mAP`` is ours to log. Lightning would average it with one of the module's."""
-        if prefix not in self._logs_map:
-            hook = "on_test_epoch_end" if trainer.testing else "on_validation_epoch_end"
-            later = is_overridden(hook, trainer.lightning_module)
-            self._logs_map[prefix] = not later and f"{prefix}/mAP" not in trainer.callback_metrics
-        return self._logs_map[prefix]
+    def _key(self, trainer: Trainer, figure: str) -> str:
+        loader = f"/dataloader_idx_{self.dataloader_idx}" if self.dataloader_idx else ""
+        return f"{'test' if trainer.testing else 'val'}/{figure}{loader}"
+
+    def _owns_map(self, trainer: Trainer) -> bool:
+        """Whether the module leaves ``mAP`` to us. Lightning would average the two."""
+        key = self._key(trainer, "mAP")
+        return self._logs_map.setdefault(key, key not in trainer.callback_metrics)

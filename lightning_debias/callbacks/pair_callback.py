@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lightning_debias.bias.pairs import Pair, PairSource, index_pairs, named_pairs
 from lightning_debias.callbacks.access import BatchKey, find_layer, likely_classifiers, pick_targets
 from lightning_debias.data import MultiLabelDataModule
+from lightning_debias.data.dataset import DrawSampler
 from lightning_debias.errors import InputError, describe_class_mismatch, some
 from lightning_debias.labels import checked_classes
 from lightning_debias.models.classifier import MultiLabelClassifier
@@ -61,7 +62,7 @@ class PairCallback(Callback):
         if (own := getattr(self, setting, None)) is not None:
             return own
         given = [v for c in pair_callbacks(trainer) if (v := getattr(c, setting, None)) is not None]
-        if any(not isinstance(value, Tensor) and value != given[0] for value in given):
+        if setting != "train_targets" and any(value != given[0] for value in given):
             raise InputError(f"Give {self.name} its own {setting}=: the other callbacks' differ.")
         return given[0] if given else None
 
@@ -103,6 +104,12 @@ class PairCallback(Callback):
             raise InputError(
                 f"The classifier {name!r} has {layer.out_features} outputs, but there are {count} "
                 f"classes. The likely layers are {some(likely)}."
+            )
+        last = layer[-1] if isinstance(layer, nn.Sequential) and len(layer) else layer
+        if isinstance(last, nn.Sigmoid | nn.Softmax):
+            raise InputError(
+                f"The classifier {name!r} returns probabilities, but logits are needed. Name the "
+                f"layer before the {type(last).__name__}: {some(likely)}."
             )
         return layer
 
@@ -177,3 +184,14 @@ def our_data(trainer: Trainer) -> MultiLabelDataModule | None:
     """Return the run's DataModule, if it is ours."""
     data = getattr(trainer, "datamodule", None)
     return data if isinstance(data, MultiLabelDataModule) else None
+
+
+def check_withholding(trainer: Trainer, name: str) -> None:
+    """Raise if a callback withholds images from a training loader that will not ask."""
+    data, loader = our_data(trainer), trainer.train_dataloader
+    asks = isinstance(getattr(loader, "sampler", None), DrawSampler)
+    if data is not None and name in data.withholding and not asks:
+        raise InputError(
+            f"{name} keeps images out of training through MultiLabelDataModule's sampler, but "
+            "this run's training loader has another."
+        )

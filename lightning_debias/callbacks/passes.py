@@ -1,18 +1,29 @@
 """Extra passes over the images, which leave the run as it was."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any, cast
 
+import numpy as np
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
-from lightning_debias.distributed import copy_from_rank_zero
+from lightning_debias.distributed import copy_from_rank_zero, join_ranks
 from lightning_debias.errors import InputError
 from lightning_debias.trainer_state import fast_dev_batches
+
+_WHOLE_DATASET = (RandomSampler, DistributedSampler)
 
 
 @contextmanager
@@ -89,19 +100,35 @@ def training_loader(trainer: Trainer) -> DataLoader[Any]:
 def _share(loader: Any, trainer: Trainer) -> Iterable[Any]:
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return cast(Iterable[Any], loader)  # A stream does its own sharding.
-    sampler: Any = getattr(loader.batch_sampler, "sampler", loader.sampler)
-    # Under DDP, Lightning hides a user's sampler two levels down.
-    sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
-    # A SubsetRandomSampler may be what keeps the validation images out of training.
-    subset = getattr(sampler, "indices", range(len(cast(Sized, loader.dataset))))
-    subset = sampler if isinstance(sampler, list | tuple | range) else subset
     batch_size = getattr(loader.batch_sampler, "batch_size", 32) if loader.batch_sampler else None
     return DataLoader(
         loader.dataset,
         batch_size=batch_size,
-        sampler=sorted({int(index) for index in subset})[trainer.global_rank :: trainer.world_size],
+        sampler=sorted(_indices(loader))[trainer.global_rank :: trainer.world_size],
         num_workers=loader.num_workers,
         collate_fn=loader.collate_fn,
         pin_memory=loader.pin_memory,
         worker_init_fn=loader.worker_init_fn,
     )
+
+
+def _indices(loader: DataLoader[Any]) -> set[int]:
+    """Return the samples that a loader draws on. A sampler may be what separates two splits."""
+    batches: Any = loader.batch_sampler
+    sampler: Any = loader.sampler if batches is None else getattr(batches, "sampler", batches)
+    # Under DDP, Lightning hides a user's sampler two levels down.
+    sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
+    size = len(cast(Sized, loader.dataset))
+    if isinstance(sampler, SubsetRandomSampler):
+        return {int(index) for index in sampler.indices}
+    if isinstance(sampler, WeightedRandomSampler):
+        return set(sampler.weights.nonzero().flatten().tolist())
+    if (
+        isinstance(sampler, _WHOLE_DATASET)
+        or not isinstance(sampler, Sized)
+        or len(sampler) >= size
+    ):
+        return set(range(size))
+    # Drawing from a copy leaves its shuffling as it was. It may hold only this rank's shard.
+    draws: Any = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
+    return set(join_ranks([torch.tensor(np.hstack(list(draws)))]).tolist())

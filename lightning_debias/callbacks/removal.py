@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_debias.bias.groups import pair_groups
 from lightning_debias.bias.pairs import index_pairs
 from lightning_debias.callbacks.method import DebiasMethod
-from lightning_debias.callbacks.pair_callback import our_data
+from lightning_debias.callbacks.pair_callback import check_withholding, our_data
 from lightning_debias.callbacks.step import Step
 from lightning_debias.errors import InputError
 
@@ -41,6 +41,11 @@ class RemoveCooccurImages(DebiasMethod):
                 "dataset instead."
             )
         data.withholding[self.name] = partial(self._withheld, trainer, data.table("train").targets)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Check that the loader will withhold them."""
+        check_withholding(trainer, self.name)
+        super().on_train_start(trainer, pl_module)
 
     def _withheld(self, trainer: Trainer, labels: Tensor, epoch: int) -> Tensor | None:
         if epoch < self.first_epoch(trainer, trainer.lightning_module):

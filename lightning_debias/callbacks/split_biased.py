@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lightning_debias.bias.pairs import PairSource
@@ -49,6 +50,11 @@ class SplitBiased(DebiasMethod):
             raise InputError(
                 f"{self.name} needs a SplitBiasedHead as the classifier, for its extra weights, "
                 f"but {self.classifier_name(trainer)!r} is a {type(layer).__name__}."
+            )
+        if self.loss is None and not isinstance(trainer.lightning_module, MultiLabelClassifier):
+            rank_zero_warn(
+                f"{self.name} takes your loss to be the mean binary cross-entropy. If it is "
+                "another, pass it as loss=."
             )
         contexts = Counter(biased for biased, _ in self.current_pairs(trainer) or [])
         if several := [name for name, count in contexts.items() if count > 1]:

@@ -9,16 +9,18 @@ and penalties.
 """
 
 import inspect
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from lightning_debias.callbacks import access
+from lightning_debias.callbacks.mixing import LossTargets
 from lightning_debias.callbacks.step import Step
 from lightning_debias.errors import InputError
 
@@ -43,6 +45,7 @@ class Tap:
         self._num_classes = len(methods[0].class_names(trainer))
         self._watched = {layer for method in methods for layer in method.watched_layers()}
         self._soft = torch.tensor(False, device=trainer.strategy.root_device)
+        self._reads_labels = any(method.needs_pairs for method in methods)
         self._steps = 0
 
     @classmethod
@@ -61,7 +64,8 @@ class Tap:
         """Run one training step."""
         module = self._trainer.lightning_module
         targets = access.pick_targets(batch, self._targets_key, self._num_classes)
-        self._check_hard(targets)
+        if self._reads_labels:
+            self._check_hard(targets)
         fired: list[bool] = []
 
         # Layers are hooked before any method starts too. Mistakes then show at once, and
@@ -84,7 +88,10 @@ class Tap:
             }
             active = {method: step for method, step in steps.items() if method.active}
             hooks.enter_context(access.add_hook(self._classifier, hook))
-            output = self._training_step(self._relabelled(batch, targets, active), *args, **kwargs)
+            batch = self._relabelled(batch, targets, active)
+            if self._steps == 0 and self._reads_labels and not access.is_compiled(module):
+                hooks.enter_context(self._noticing_mixup(batch))
+            output = self._training_step(batch, *args, **kwargs)
 
         if output is None and module.automatic_optimization:
             return None  # The module skips this batch.
@@ -103,6 +110,17 @@ class Tap:
         due = self._steps % _SOFT_CHECK_STEPS == 0 or self._trainer.is_last_batch
         if due or self._soft.device.type == "cpu":
             access.refuse_soft(self._soft, self._names)
+
+    @contextmanager
+    def _noticing_mixup(self, batch: Any) -> Iterator[None]:
+        labels = access.pick(batch, self._targets_key, "targets").clone()
+        with LossTargets() as given:
+            yield
+        if given.were_mixed(labels):
+            rank_zero_warn(
+                "training_step gives its loss other targets than the batch's. If that is mixup or "
+                f"CutMix, turn it off: {self._names} would act on the wrong images."
+            )
 
     def _relabelled(self, batch: Any, targets: Tensor, active: Steps) -> Any:
         changed = targets

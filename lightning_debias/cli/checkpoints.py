@@ -39,10 +39,11 @@ class BestCheckpoint(ModelCheckpoint):
         if self._earlier is None or not self._earlier.is_file():
             return
         score = torch.tensor(Record.of(read_checkpoint(self._earlier)).scores["mAP"])
-        path = Path(self.format_checkpoint_name({}))
+        name = self.format_checkpoint_name({})  # Lightning compares this very string.
+        path = Path(name)
         if trainer.is_global_zero and not (path.exists() and path.samefile(self._earlier)):
             path.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self._earlier, path)
-        self.best_model_path = self.kth_best_model_path = str(path)
+        self.best_model_path = self.kth_best_model_path = name
         self.best_model_score = self.kth_value = score
-        self.best_k_models = {str(path): score}
+        self.best_k_models = {name: score}

@@ -15,6 +15,8 @@ from lightning_debias.errors import InputError, check_fraction
 class Skew:
     """Drops training images at random, for each pair in turn, until few are exclusive.
 
+    Where pairs share images, a later pair can take an earlier one a little below its numbers.
+
     Attributes:
         pairs: (biased, context) names, a CSV file or a preset.
         exclusive_fraction: The share of a biased class's images that may lack the context. Above
@@ -44,11 +46,15 @@ class Skew:
         groups = pair_groups(table.targets, index_pairs(named_pairs(self.pairs), table.classes))
         generator = torch.Generator().manual_seed(seed)
         kept = torch.ones(len(table), dtype=torch.bool)
+        shared = (groups.cooccur | groups.exclusive).sum(dim=1) > 1
         share = self.exclusive_fraction
 
         def thin(group: Tensor, count: int) -> None:
             rows = (group & kept).nonzero().flatten()
-            kept[rows[torch.randperm(len(rows), generator=generator)[count:]]] = False
+            rows = rows[torch.randperm(len(rows), generator=generator)]
+            if self.fixed_total_up_to is not None:  # Dropping these would change another total.
+                rows = torch.cat([rows[shared[rows]], rows[~shared[rows]]])
+            kept[rows[count:]] = False
 
         for cooccur, exclusive in zip(groups.cooccur.T, groups.exclusive.T, strict=True):
             if self.fixed_total_up_to is not None:
