@@ -198,6 +198,17 @@ def test_skew(options, cooccur, exclusive):
     assert kept == Counter({(1, 1): cooccur, (1, 0): exclusive, **others})
 
 
+def test_fixed_totals_hold_where_pairs_share_images():
+    generator = torch.Generator().manual_seed(0)
+    targets = torch.rand(2000, 5, generator=generator) < torch.tensor([0.15, 0.15, 0.15, 0.6, 0.5])
+    table = LabelTable([Path(str(n)) for n in range(2000)], list("abcxy"), targets.long())
+    pairs = [("a", "x"), ("b", "x"), ("c", "y")]
+    low, high = (Skew(pairs, share, 0.25).apply(table, 0).targets for share in (0.02, 0.25))
+    assert low[:, :3].sum(dim=0).equal(high[:, :3].sum(dim=0))
+    for labels, share in ((low, 0.02), (high, 0.25)):
+        assert 1 - labels[labels[:, 0] == 1, 3].float().mean() == pytest.approx(share, abs=0.005)
+
+
 def test_skew_is_seeded_and_leaves_validation_alone(scenes):
     def paths(role, **options):
         return make_data(scenes, **options).table(role).paths

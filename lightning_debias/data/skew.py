@@ -46,24 +46,28 @@ class Skew:
         groups = pair_groups(table.targets, index_pairs(named_pairs(self.pairs), table.classes))
         generator = torch.Generator().manual_seed(seed)
         kept = torch.ones(len(table), dtype=torch.bool)
-        shared = (groups.cooccur | groups.exclusive).sum(dim=1) > 1
         share = self.exclusive_fraction
 
-        def thin(group: Tensor, count: int) -> None:
+        def thin(group: Tensor, count: int, spare: Tensor | None = None) -> None:
+            """Keep ``count`` of a group's images, dropping those in ``spare`` last."""
             rows = (group & kept).nonzero().flatten()
             rows = rows[torch.randperm(len(rows), generator=generator)]
-            if self.fixed_total_up_to is not None:  # Dropping these would change another total.
-                rows = torch.cat([rows[shared[rows]], rows[~shared[rows]]])
+            if spare is not None:
+                rows = torch.cat([rows[spare[rows]], rows[~spare[rows]]])
             kept[rows[count:]] = False
 
-        for cooccur, exclusive in zip(groups.cooccur.T, groups.exclusive.T, strict=True):
-            if self.fixed_total_up_to is not None:
-                # The largest total that the whole table can supply at both ends of the sweep.
-                total = min(int(cooccur.sum()), int(int(exclusive.sum()) / self.fixed_total_up_to))
-                count = max(round(share * total), int(share > 0))
-                thin(exclusive, count)
-                thin(cooccur, max(total - count, 1))
-            elif share < 1:
+        if self.fixed_total_up_to is not None:
+            shared = (groups.cooccur | groups.exclusive).sum(dim=1) > 1
+            # The largest totals at both ends of the sweep, whatever the other pairs drop.
+            safe = (groups.cooccur & ~groups.exclusive.any(dim=1, keepdim=True)).sum(dim=0)
+            totals = safe.minimum((groups.exclusive.sum(dim=0) / self.fixed_total_up_to).long())
+            for exclusive, total in zip(groups.exclusive.T, totals.tolist(), strict=True):
+                thin(exclusive, max(round(share * total), int(share > 0)), spare=~shared)
+            room = totals - groups.exclusive[kept].sum(dim=0)
+            for cooccur, count in zip(groups.cooccur.T, room.tolist(), strict=True):
+                thin(cooccur, max(count, 1), spare=shared)
+        elif share < 1:
+            for cooccur, exclusive in zip(groups.cooccur.T, groups.exclusive.T, strict=True):
                 count = round(int((cooccur & kept).sum()) * share / (1 - share))
                 thin(exclusive, max(count, int(share > 0)))
         return table.select(kept)
