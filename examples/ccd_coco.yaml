@@ -5,6 +5,7 @@
 recipe_batch_size: 512 # 4 GPUs x 32 images x 4 steps of accumulation
 data:
   root: data/coco
+  stuff: false # The 80 objects, even if COCO-Stuff is in the same folder.
   image_size: 448
   batch_size: 32 # A device. Meant for a 16 GB V100.
   augment: cutout_randaugment

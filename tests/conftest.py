@@ -7,6 +7,11 @@ from lightning_debias.data import write_scenes
 from tests.helpers import EXAMPLES, QUIET, run_cli
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["LIGHTNING_DEBIAS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
     """Each test has its own folder and seed, and leaves the environment as it was."""

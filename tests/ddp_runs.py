@@ -51,7 +51,7 @@ def run_all(root, devices):
     # A user's loaders: 11 training images, and a single validation image for two ranks.
     L.seed_everything(0)
     photos = make_data(root).plain_train_dataloader().dataset
-    labelled = photos.table.targets.any(dim=1).nonzero().flatten().tolist()
+    labelled = photos.targets.any(dim=1).nonzero().flatten().tolist()
     loaders = [DataLoader(Subset(photos, labelled[:n]), batch_size=4) for n in (11, 1)]
     model = make_model("test_convnext", head=CCDHead, optimizer="SGD", lr=1e-30)
     run("uneven", model, [ConfounderSnapshot(1)], *loaders)

@@ -118,7 +118,7 @@ def test_missing_photos_are_listed_before_training(scenes, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"val_split": "valid"}, "no labelled split 'valid'"),
+        ({"val_split": "extra"}, "no labelled split 'extra'"),
         ({"val_fraction": 20}, "between 0 and 1"),
         ({"val_fraction": 0.2, "val_split": "val"}, "not both"),
         ({"image_size": 0}, "image_size must"),

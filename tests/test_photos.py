@@ -4,6 +4,7 @@ import torch
 from PIL import Image
 from torchvision import transforms as v1
 
+from lightning_debias import InputError
 from lightning_debias.data import read_labels, write_scenes
 from lightning_debias.data.photos import load_photo
 from lightning_debias.data.scenes import PLANTED_PAIRS
@@ -21,11 +22,28 @@ PHOTO = Image.fromarray(np.random.default_rng(0).integers(256, size=(90, 130, 3)
         ("RGBA", (255, 0, 0, 0), "clear.png", (255, 255, 255)),
         ("CMYK", (255, 0, 0, 0), "print.tif", (0, 255, 255)),
         ("P", (9, 8, 7), "palette.gif", (9, 8, 7)),
+        ("LA", (0, 51), "faint.png", (204, 204, 204)),
+        ("I", 100 * 257, "deep.tif", (100, 100, 100)),
+        ("F", 0.2, "float.tif", (51, 51, 51)),
+        ("1", 1, "bits.png", (255, 255, 255)),
+        ("RGBA", (0, 0, 0, 0), "clear.webp", (255, 255, 255)),
+        ("CMYK", (0, 0, 0, 255), "print.jpg", (0, 0, 0)),
     ],
 )
 def test_photos_load_as_a_viewer_shows_them(mode, colour, name, shown, tmp_path):
     Image.new(mode, (4, 4), colour).save(name)
     assert load_photo(tmp_path / name).getpixel((0, 0)) == shown
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [13_100, 60_000])
+def test_too_many_pixels_are_refused_undecoded(side, tmp_path):
+    Image.new("L", (4, 4)).save("huge.bmp")
+    with open("huge.bmp", "r+b") as file:
+        file.seek(18)
+        file.write(side.to_bytes(4, "little") * 2)
+    with pytest.raises(InputError, match=r"huge\.bmp.*limit of 170,000,000 pixels"):
+        load_photo(tmp_path / "huge.bmp")
 
 
 def test_exif_rotation(tmp_path):

@@ -1,6 +1,7 @@
 """Real photos and pretrained weights. docs/development.md describes the folder."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -20,25 +21,43 @@ def test_coco_2014(split, images, positives, unlabelled, real_data):
     assert all(path.is_file() for path in table.paths)
 
 
-@pytest.mark.parametrize(
-    "key",
-    [
-        *(f"coco2017/annotations/instances_{split}2017.json" for split in ("train", "val")),
-        *(f"voc2007:{split}" for split in ("train", "val", "trainval", "test")),
-    ],
-)
-def test_publishers_files(key, real_data):
-    expected = json.loads((real_data / "formats/EXPECTED.json").read_text())[key]
+def differences(folder, key, expected):
     path, _, split = key.partition(":")
-    table = read_labels(real_data / "formats" / path, split or None)
-    counts = zip(table.classes, (table.targets == 1).sum(dim=0).tolist(), strict=True)
-    assert table.classes == expected["classes"]
-    assert {name: count for name, count in counts if count} == expected["positives_per_class"]
-    assert (table.targets == -1).sum() == expected.get("n_difficult_only", 0)
-    assert len(table) == expected["n_images"]
+    table = read_labels(folder / path, None if split in ("", "both_splits") else split)
+    present = table.targets == 1
+    counts = zip(table.classes, present.sum(dim=0).tolist(), strict=True)
+    found = {
+        "classes": table.classes,
+        "n_images": len(table) or None,
+        "n_images_without_labels": int((~present.any(dim=1)).sum()),
+        "positives_per_class": {name: count for name, count in counts if count},
+        "n_difficult_only": int((table.targets == -1).sum()),
+    }
     for row, end in ((0, "first"), (-1, "last")):
-        labels = [table.classes[c] for c in (table.targets[row] == 1).nonzero()]
-        assert {"image": table.paths[row].name, "labels": labels} == expected[end]
+        if end in expected:
+            image = Path(*table.paths[row].parts[-expected[end]["image"].count("/") - 1 :])
+            labels = [table.classes[column] for column in present[row].nonzero()]
+            found[end] = {"image": image.as_posix(), "labels": labels}
+    expected = {"n_difficult_only": 0} | expected
+    return [(key, name) for name in found if found[name] != expected.get(name, found[name])]
+
+
+def test_every_publishers_and_tools_file(real_data):
+    folder = real_data / "formats"
+    entries = json.loads((folder / "EXPECTED.json").read_text(encoding="utf-8"))
+    del entries["_about"]
+    assert len(entries) > 20
+    assert [
+        d for key, expected in entries.items() for d in differences(folder, key, expected)
+    ] == []
+
+
+def test_awas_animals_are_on_one_side_each(real_data):
+    expected = json.loads((real_data / "formats/EXPECTED.json").read_text())["awa2"]
+    for split in ("train", "test"):
+        table = read_labels(real_data / "formats/awa2", split)
+        assert {path.name for path in table.paths} == set(expected[f"{split}_animals"])
+        assert table.targets.sum() == expected[f"n_positives_{split}"]
 
 
 @pytest.mark.parametrize(("name", "floor"), [("coco", 0.25), ("voc", 0.55)])

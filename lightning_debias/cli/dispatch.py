@@ -10,16 +10,18 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from lightning_debias import __version__
 from lightning_debias.cli.parser import Parser
+from lightning_debias.cli.tools import TOOLS
 from lightning_debias.cli.training import run_training_command
 from lightning_debias.errors import InputError
 from lightning_debias.models.classifier import MultiLabelClassifier
-from lightning_debias.workflows import predict
 
 _COMMANDS = {
     "fit": "Train a model, as in: lightning fit --config examples/quickstart.yaml",
     "validate": "Score a checkpoint on the validation split.",
     "test": "Score a checkpoint on the test split.",
     "predict": "Score a folder of photos from a checkpoint alone.",
+    "inspect": "Show what is understood of a data set's labels. It needs no photos.",
+    "voc_submission": "Write a checkpoint's scores as the PASCAL VOC server takes them.",
 }
 
 
@@ -38,8 +40,10 @@ def main(
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        if command == "predict":
-            _predict(args[1:])
+        if command in TOOLS:
+            TOOLS[command](
+                Parser(prog=f"lightning {command}", description=_COMMANDS[command]), args[1:]
+            )
         else:
             run_training_command(command, args[1:], model_class)
     except Exception as error:
@@ -61,13 +65,6 @@ def _top_parser() -> argparse.ArgumentParser:
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)
     return parser
-
-
-def _predict(args: list[str]) -> None:
-    parser = Parser(prog="lightning predict", description=_COMMANDS["predict"])
-    parser.add_function_arguments(predict, as_group=False)
-    options = parser.parse_args(args).as_dict()
-    print(f"Wrote {predict(**options):,} photos to {options['out']}.")
 
 
 def _user_message(error: BaseException) -> str | None:

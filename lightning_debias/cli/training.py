@@ -24,7 +24,8 @@ from lightning_debias.cli.settings import (
     with_checkpoint_settings,
     with_run_config,
 )
-from lightning_debias.data import MultiLabelDataModule
+from lightning_debias.data import MultiLabelDataModule, ReadOptions
+from lightning_debias.data.readers import unrel
 from lightning_debias.errors import InputError
 from lightning_debias.hardware import check_device
 from lightning_debias.models.checkpoint import Record, read_checkpoint
@@ -105,14 +106,27 @@ class DebiasCLI(LightningCLI):
             help="The (biased, context) pairs to score and debias, in place of BiasDiscovery: a "
             "CSV file, a preset or a list.",
         )
+        parser.add_argument(
+            "--match_classes",
+            type=bool,
+            default=False,
+            help="Score a checkpoint on data with other classes, by the names that they share.",
+        )
 
     def _parse_ckpt_path(self) -> None:
         """Do nothing: the checkpoint's settings are among the arguments already."""
 
     def before_instantiate_classes(self) -> None:
-        """Refuse to score a model that was never trained."""
-        if self.subcommand != "fit" and not self._get(self.config, "ckpt_path"):
+        """Refuse to score a model that was never trained, and pass on its classes if asked."""
+        if self.subcommand == "fit":
+            return
+        if self._record is None:
             raise InputError(f"`lightning {self.subcommand}` needs --ckpt_path.")
+        data = self._get(self.config, "data")
+        # UnRel has no training set, so its classes are never a checkpoint's.
+        is_unrel = unrel.find(Path(data.root).expanduser(), ReadOptions()) is not None
+        if is_unrel or self._get(self.config, "match_classes"):
+            data.classes = self._record.classes
 
     def instantiate_classes(self) -> None:
         """Build the data, the model and the Trainer, and check them against the checkpoint."""

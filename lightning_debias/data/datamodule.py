@@ -1,7 +1,7 @@
 """The LightningDataModule for multi-label photos."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, get_args
@@ -10,18 +10,21 @@ import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn, suggested_max_num_workers
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from lightning_debias.bias.pairs import index_pairs, named_pairs
-from lightning_debias.data.dataset import DrawSampler, PhotoDataset, Withholding
+from lightning_debias.data.checks import missing_photos, overlaps
+from lightning_debias.data.dataset import DrawSampler, Load, PhotoDataset, Withholding
+from lightning_debias.data.photos import load_photo
 from lightning_debias.data.readers import LabelSource
-from lightning_debias.data.readers.base import Difficult, ReadOptions
+from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.scenes import write_scenes
 from lightning_debias.data.skew import Skew
-from lightning_debias.data.splits import SplitPlan
+from lightning_debias.data.sources import MemorySource
+from lightning_debias.data.splits import SplitOptions, SplitPlan
 from lightning_debias.data.table import LabelTable
 from lightning_debias.data.transforms import CROPPING_AUGMENTS, Augment, build_transform
-from lightning_debias.errors import InputError, check_at_least, check_choice, some
+from lightning_debias.errors import InputError, check_at_least, check_choice, some, suggest
 from lightning_debias.preprocessing import Preprocessing, Resize
 
 Loader = DataLoader[tuple[Tensor, Tensor]]
@@ -29,10 +32,12 @@ _ROLES = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",)}
 
 
 class MultiLabelDataModule(LightningDataModule):
-    """Serves batches of (normalised float images, float targets) from COCO or PASCAL VOC.
+    """Serves batches of (normalised float images, float targets).
 
     Args:
-        root: The data set's folder.
+        root: The data set's folder, or a label file. From Python also a LabelTable, a Dataset of
+            (image, target), or a dictionary with one of either for each split.
+        classes: The classes to serve, by name and in this order. By default, the data's.
         image_size: Side of the square input in pixels. By default, the model's.
         batch_size: Images a batch on each device.
         augment: Training augmentation. Liu et al. use "cutout_randaugment", Singh et al.
@@ -48,19 +53,20 @@ class MultiLabelDataModule(LightningDataModule):
         seed: Seeds the held-out share and skew. Order and augmentation also follow seed_everything.
         drop_unlabelled: Leave out photos that have no class, as Liu et al. do.
         skew: Drops training photos to strengthen the bias of some pairs, for experiments.
-        year: The release to read, where root holds several.
-        difficult: What a VOC class counts as when all its objects in a photo are difficult.
+        skip_unreadable: Try every photo first, and leave out those that are missing or damaged.
         keep_unknown: Whether unknown labels arrive as -1 rather than 0. By default they do only
             for a module that sets accepts_unknown_labels, as MultiLabelClassifier does.
         num_workers: Loader processes for each device. By default the spare cores, up to 8, when
             training on a GPU, and none on a CPU.
         generate_scenes: Draw the quick start's scenes into root, if it does not exist.
+        **reading: How to read the files, as for ``ReadOptions``.
     """
 
     def __init__(
         self,
-        root: str | Path,
+        root: str | Path | LabelTable | Dataset[Any] | Mapping[str, LabelTable | Dataset[Any]],
         *,
+        classes: Sequence[str] | None = None,
         image_size: int | None = None,
         batch_size: int = 32,
         augment: Augment = "flip",
@@ -74,11 +80,11 @@ class MultiLabelDataModule(LightningDataModule):
         seed: int = 0,
         drop_unlabelled: bool = False,
         skew: Skew | None = None,
-        year: int | None = None,
-        difficult: Difficult = "unknown",
+        skip_unreadable: bool = False,
         keep_unknown: bool | None = None,
         num_workers: int | None = None,
         generate_scenes: bool = False,
+        **reading: Any,
     ) -> None:
         super().__init__()
         check_choice("augment", augment, get_args(Augment))
@@ -103,32 +109,36 @@ class MultiLabelDataModule(LightningDataModule):
         Preprocessing(**self.preprocessing_choices)  # Checks them now.
 
         skew = Skew(**skew) if isinstance(skew, Mapping) else skew
-        root = Path(root).expanduser()
-        if generate_scenes and not root.exists():
-            rank_zero_info(f"Drawing scenes into {root}.")
-            write_scenes(root, seed=seed)
-        source = LabelSource(root, ReadOptions(year, difficult))
-        self._plan = SplitPlan(
-            source, train_split, val_split, test_split, val_fraction, seed, drop_unlabelled, skew
+        options = ReadOptions(**reading)
+        source: LabelSource | MemorySource
+        self._load: Load = load_photo
+        if isinstance(root, str | os.PathLike):
+            if generate_scenes and not (folder := Path(root).expanduser()).exists():
+                rank_zero_info(f"Drawing scenes into {folder}.")
+                write_scenes(folder, seed=seed)
+            source = LabelSource(Path(root), options)
+        else:
+            source = MemorySource(root, classes)
+            self._load = load_photo if source.has_files else source.load
+        splitting = SplitOptions(
+            classes=classes and list(classes),
+            train_split=train_split,
+            val_split=val_split,
+            test_split=test_split,
+            val_fraction=val_fraction,
+            seed=seed,
+            drop_unlabelled=drop_unlabelled,
+            skip_unreadable=skip_unreadable and self._load is load_photo,
+            skew=skew,
         )
+        self._plan = SplitPlan(source, splitting)
         self.classes = self._plan.classes
         self.skew_pairs = named_pairs(skew.pairs) if skew else []
         index_pairs(self.skew_pairs, self.classes)  # Checks the names now.
         self.withholding = Withholding()
-        self._settings = {
-            "root": str(source.path),
-            "batch_size": batch_size,
-            "augment": augment,
-            "train_split": train_split,
-            "val_split": val_split,
-            "test_split": test_split,
-            "val_fraction": val_fraction,
-            "seed": seed,
-            "drop_unlabelled": drop_unlabelled,
-            "skew": asdict(skew) if skew else None,
-            "year": year,
-            "difficult": difficult,
-        }
+        self._settings: dict[str, Any] = {"batch_size": batch_size, "augment": augment}
+        if isinstance(source, LabelSource):
+            self._settings |= {"root": str(source.path), **asdict(splitting), **asdict(options)}
         self._first_epoch = 0
 
     @property
@@ -144,6 +154,11 @@ class MultiLabelDataModule(LightningDataModule):
         """Return the labels behind the "train", "val" or "test" loader."""
         return self._plan.table(role)
 
+    @property
+    def skipped(self) -> dict[str, int]:
+        """How many photos ``skip_unreadable`` has left out of each loader so far."""
+        return self._plan.skipped
+
     def class_prior(self) -> Tensor:
         """Return each class's frequency in the training labels."""
         return self.table("train").prior()
@@ -155,16 +170,23 @@ class MultiLabelDataModule(LightningDataModule):
             self.withholding.clear()
         if use_data := getattr(self._module, "use_data", None):
             use_data(self.classes, self.preprocessing_choices)
+        own = self._plan.own_classes
+        if stage == "fit" and (strange := [name for name in self.classes if name not in own]):
+            raise InputError(
+                f"The data has no labels for {some(strange)}.{suggest(strange[0], own)}"
+            )
         for role in _ROLES.get(stage, ()):
             table = self.table(role)
-            if missing := [path for path in table.paths if not path.is_file()]:
+            if self._load is load_photo and (missing := missing_photos(table)):
                 raise InputError(
                     f"{len(missing):,} of the {len(table):,} {role} photos are missing: "
-                    f"{some(missing, limit=3)}."
+                    f"{some(missing, limit=5)}. Give their folder as --data.images, or leave them "
+                    "out with --data.skip_unreadable true. `lightning inspect --json` lists all."
                 )
             rank_zero_info(f"{role}: {len(table):,} photos from {self._plan.describe(role)}.")
-        if stage == "fit" and (both := {*self.table("train").paths} & {*self.table("val").paths}):
-            rank_zero_warn(f"{len(both):,} photos are in both train and val, so val is inflated.")
+        if stage == "fit":
+            for overlap in overlaps(self.table("train"), self.table("val"), "val"):
+                rank_zero_warn(overlap)
 
     def train_dataloader(self) -> Loader:
         """Return the shuffled, augmented training photos."""
@@ -182,7 +204,7 @@ class MultiLabelDataModule(LightningDataModule):
 
     def table_dataloader(self, table: LabelTable) -> Loader:
         """Return any table's photos in order, preprocessed as for validation. Unknown stays -1."""
-        return self._loader(PhotoDataset(table, build_transform(self.preprocessing)))
+        return self._loader(PhotoDataset(table, build_transform(self.preprocessing), self._load))
 
     def val_dataloader(self) -> Loader:
         """Return the validation photos, in order."""
@@ -219,7 +241,7 @@ class MultiLabelDataModule(LightningDataModule):
                     "-1, as this package's do, or keep_unknown=False to accept this."
                 )
             table = replace(table, targets=table.targets.clamp(min=0))
-        return PhotoDataset(table, build_transform(self.preprocessing, augment))
+        return PhotoDataset(table, build_transform(self.preprocessing, augment), self._load)
 
     def _loader(self, dataset: PhotoDataset, **options: Any) -> Loader:
         device = self.trainer.strategy.root_device.type if self.trainer else "cpu"

@@ -1,18 +1,23 @@
 """The dataset of labelled photos, and the sampler that makes its augmentation repeatable."""
 
+import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler
 
-from lightning_debias.data.photos import load_photo
+from lightning_debias.data.photos import UnreadablePhotoError, load_photo
 from lightning_debias.data.table import LabelTable
 from lightning_debias.data.transforms import Transform
 from lightning_debias.distributed import rank_and_world_size
 from lightning_debias.errors import InputError
+
+Load = Callable[[Path], Image.Image | Tensor]
 
 
 class Draw(NamedTuple):
@@ -23,15 +28,22 @@ class Draw(NamedTuple):
 
 
 class PhotoDataset(Dataset[tuple[Tensor, Tensor]]):
-    """Pairs of a transformed photo and its (M,) float targets."""
+    """Pairs of a transformed photo and its (M,) float targets.
 
-    def __init__(self, table: LabelTable, transform: Transform) -> None:
-        self.table = table
+    It holds arrays only. A worker that touched a list of paths would copy it page by page.
+    """
+
+    def __init__(self, table: LabelTable, transform: Transform, load: Load = load_photo) -> None:
+        names = [os.fsencode(path) for path in table.paths]
+        self._names = np.frombuffer(b"".join(names), np.uint8)
+        self._starts = np.cumsum([0, *map(len, names)])
+        self.targets = table.targets
         self.transform = transform
+        self._load = load
 
     def __len__(self) -> int:
         """Return the number of photos."""
-        return len(self.table)
+        return len(self.targets)
 
     def __getitem__(self, key: int | Draw) -> tuple[Tensor, Tensor]:
         """Load a photo. A ``Draw`` gives the same result in any worker, on any rank."""
@@ -39,7 +51,14 @@ class PhotoDataset(Dataset[tuple[Tensor, Tensor]]):
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(key.seed)
                 return self[key.row]
-        return self.transform(load_photo(self.table.paths[key])), self.table.targets[key].float()
+        row = range(len(self))[key]
+        name = self._names[self._starts[row] : self._starts[row + 1]]
+        try:
+            image = self._load(Path(os.fsdecode(name.tobytes())))
+        except UnreadablePhotoError as error:
+            raise InputError(f"{error}. --data.skip_unreadable true leaves such out.") from error
+        ready = image if isinstance(image, Tensor) else self.transform(image)
+        return ready, self.targets[row].float()
 
 
 class Withholding(dict[str, Callable[[int], Tensor | None]]):

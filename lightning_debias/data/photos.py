@@ -1,15 +1,30 @@
 """Find photos, and decode them as a viewer shows them."""
 
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
 from lightning_debias.errors import InputError
+
+MAX_PIXELS = 170_000_000
 
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff"}
 # Listed although Pillow alone cannot open them, so that they are reported and not passed over.
 _SUFFIXES |= {".heic", ".heif"}
+
+
+class UnreadablePhotoError(InputError):
+    """A photo is missing, damaged or too large."""
+
+
+def photo_stem(name: str) -> str:
+    """Return a name without its ending, if that is a photo's. Other dots are part of the name."""
+    dot = name.rfind(".")
+    return name[:dot] if dot > 0 and name[dot:].lower() in _SUFFIXES else name
 
 
 def find_photos(folder: Path) -> list[Path]:
@@ -28,16 +43,39 @@ def find_photos(folder: Path) -> list[Path]:
     return photos
 
 
+@contextmanager
+def open_photo(path: Path) -> Iterator[Image.Image]:
+    """Open a photo that is within the limit on pixels. A failure to decode it names the file."""
+    too_large = f"it is past the limit of {MAX_PIXELS:,} pixels"
+    try:
+        with Image.open(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise ValueError(too_large)
+            yield image
+    except Exception as error:  # Pillow's decoders fail in many ways on a damaged file.
+        cause = too_large if isinstance(error, Image.DecompressionBombError) else error
+        raise UnreadablePhotoError(f"Cannot read the photo {path}: {cause}") from error
+
+
 def load_photo(path: Path) -> Image.Image:
     """Decode a photo to upright 8-bit RGB, with any transparency shown over white."""
-    try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"Cannot read the photo {path}: {error}") from error
-    if image.mode.startswith("I;16"):
+    with open_photo(path) as file:
+        return as_rgb(ImageOps.exif_transpose(file))
+
+
+def as_rgb(image: Image.Image) -> Image.Image:
+    """Convert an image of any mode as ``load_photo`` does."""
+    if image.mode.startswith("I") or image.mode == "F":
         # Pillow's own conversion clips at 255 instead of scaling.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+        scaled = values.clip(min=0) * (255 / max(white, values.max()))
+        image = Image.fromarray(scaled.round().astype(np.uint8))
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        with suppress(ImageCms.PyCMSError):  # The plain formula serves for a damaged profile.
+            srgb = ImageCms.createProfile("sRGB")
+            source = io.BytesIO(profile)
+            image = ImageCms.profileToProfile(image, source, srgb, outputMode="RGB") or image
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

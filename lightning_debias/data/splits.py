@@ -1,62 +1,87 @@
 """Which of a data set's photos train, validate and test."""
 
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_debias.data.checks import readable
+from lightning_debias.data.notes import announce
 from lightning_debias.data.readers import LabelSource
+from lightning_debias.data.readers.base import split_name
 from lightning_debias.data.skew import Skew
+from lightning_debias.data.sources import MemorySource
 from lightning_debias.data.table import LabelTable
-from lightning_debias.errors import InputError, check_choice, check_fraction
+from lightning_debias.errors import InputError, check_choice, check_fraction, some
+from lightning_debias.labels import checked_classes
 
 _DEFAULT_VAL_FRACTION = 0.1
 
 
+@dataclass(frozen=True)
+class SplitOptions:
+    """The arguments of ``MultiLabelDataModule`` that choose photos and classes."""
+
+    classes: Sequence[str] | None
+    train_split: str
+    val_split: str | None
+    test_split: str | None
+    val_fraction: float | None
+    seed: int
+    drop_unlabelled: bool
+    skip_unreadable: bool
+    skew: Skew | None
+
+
 class SplitPlan:
-    """Maps the roles "train", "val" and "test" to tables; ``MultiLabelDataModule`` has the options.
+    """Maps the roles "train", "val" and "test" to tables.
 
     Only the splits that a command needs are read, so testing works without the training labels.
+
+    Attributes:
+        classes: The classes that are served.
+        own_classes: Those that the data set labels.
+        skipped: How many unreadable photos each role has lost.
     """
 
-    def __init__(
-        self,
-        source: LabelSource,
-        train: str,
-        val: str | None,
-        test: str | None,
-        val_fraction: float | None,
-        seed: int,
-        drop_unlabelled: bool,
-        skew: Skew | None,
-    ) -> None:
-        if val_fraction is not None and val is not None:
+    def __init__(self, source: LabelSource | MemorySource, options: SplitOptions) -> None:
+        train, fraction = split_name(options.train_split), options.val_fraction
+        val, test = (name and split_name(name) for name in (options.val_split, options.test_split))
+        if fraction is not None and val is not None:
             raise InputError("Give val_split or val_fraction, not both.")
-        if val_fraction is not None:
-            check_fraction("val_fraction", val_fraction, inclusive=False)
+        if fraction is not None:
+            check_fraction("val_fraction", fraction, inclusive=False)
         for split in filter(None, (val, test)):
             source.check_split(split)
         # VOC's trainval contains its val.
         spare = [name for name in ("test", "val") if name in source.splits and name not in train]
-        if val is None and val_fraction is None:
-            val, val_fraction = ("val", None) if "val" in spare else (None, _DEFAULT_VAL_FRACTION)
-        self._source = source
+        if val is None and fraction is None:
+            val, fraction = ("val", None) if "val" in spare else (None, _DEFAULT_VAL_FRACTION)
+        self._source, self._options, self._val_fraction = source, options, fraction
         self._splits = {"train": train, "val": val, "test": test or next(iter(spare), val)}
         self._lacks_test = test is None and "test" not in spare
-        self._val_fraction = val_fraction
-        self._seed = seed
-        self._drop_unlabelled = drop_unlabelled
-        self._skew = skew
         self._tables: dict[str, LabelTable] = {}
-        self.classes = source.read(val or self._splits["test"] or train).classes
+        self.skipped: dict[str, int] = {}
+        self.own_classes = source.read(val or self._splits["test"] or train).classes
+        self.classes = checked_classes(options.classes or self.own_classes)
+        if self.classes != self.own_classes:
+            self._announce_match()
 
     def table(self, role: str) -> LabelTable:
         """Return a role's photos and labels."""
         check_choice("role", role, list(self._splits))
         if role not in self._tables:
-            split = self._splits[role]
+            split, options = self._splits[role], self._options
             table = self._read(split or str(self._splits["train"]))
             if self._val_fraction is not None and (role == "train" or split is None):
-                rest, held = table.split(self._val_fraction, self._seed)
+                rest, held = table.split(self._val_fraction, options.seed)
                 table = rest if role == "train" else held
-            if self._skew and role == "train":
-                table = self._skew.apply(table, self._seed)
-            self._tables[role] = table
+                if role == "val":
+                    _announce_hold_out(rest, held)
+            if options.skew and role == "train":
+                table = options.skew.apply(table, options.seed)
+            self._tables[role] = self._readable(table, role) if options.skip_unreadable else table
         return self._tables[role]
 
     def describe(self, role: str) -> str:
@@ -65,12 +90,49 @@ class SplitPlan:
         origin = f"the {split} split" if split else f"{self._splits['train']}, held out"
         if role == "test" and self._lacks_test:
             return f"{origin}, as there is no labelled test split"
-        return f"{origin}, skewed" if self._skew and role == "train" else origin
+        return f"{origin}, skewed" if self._options.skew and role == "train" else origin
 
     def _read(self, split: str) -> LabelTable:
-        table = self._source.read(split).with_class_order(self.classes)
-        if self._drop_unlabelled:
+        table = self._source.read(split).with_class_order(self.own_classes)
+        table = table.with_classes(self.classes)
+        if self._options.drop_unlabelled:
             table = table.select((table.targets == 1).any(dim=1))
         if not len(table):
             raise InputError(f"The {split} split of {self._source.path} has no labelled photos.")
         return table
+
+    def _readable(self, table: LabelTable, role: str) -> LabelTable:
+        good = readable(table)
+        self.skipped[role] = len(bad := table.select(~good).paths)
+        if not good.any():
+            raise InputError(f"None of the {role} photos can be read, such as {bad[0]}.")
+        if bad:
+            rank_zero_warn(
+                f"Skipping {len(bad):,} of the {len(table):,} {role} photos, which are missing or "
+                f"cannot be read: {some(bad, 10)}."
+            )
+        return table.select(good)
+
+    def _announce_match(self) -> None:
+        unused = [name for name in self.own_classes if name not in self.classes]
+        if not (shared := len(self.own_classes) - len(unused)):
+            raise InputError(
+                f"None of the classes {some(self.classes)} is among the data's: {some(unused)}."
+            )
+        announce(
+            f"Classes are matched by name: the data labels {shared} of the {len(self.classes)}."
+            + (f" Its classes {some(unused, 10)} are left out." if unused else "")
+        )
+
+
+def _announce_hold_out(rest: LabelTable, held: LabelTable) -> None:
+    if groups := set(held.groups or ()) - {""}:
+        announce(f"{len(groups):,} whole groups are held out, such as {min(groups)!r}.")
+    elif all(re.fullmatch(r"frame_?\d+", path.stem) for path in held.paths):
+        announce(
+            "These look like a video's frames, so held-out ones will resemble their neighbours in "
+            r"train. --data.group_pattern 'frame_?(\d*)\d\d' keeps each hundred together."
+        )
+    lacking = (rest.targets == 1).any(dim=0) & ~(held.targets == 1).any(dim=0)
+    if names := [held.classes[column] for column in lacking.nonzero().flatten()]:
+        announce(f"Too rare to hold any out: {some(names)}.")

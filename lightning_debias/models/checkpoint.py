@@ -50,7 +50,8 @@ class Record:
         if classes != self.classes:
             raise InputError(
                 describe_class_mismatch("the checkpoint", self.classes, "this run", classes)
-                + " To train on from its weights with other classes, use init_from."
+                + " To score the classes that they share, give --match_classes true. To train on "
+                "from its weights with other classes, use init_from."
             )
 
     @classmethod

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
-from rich.console import Console
-from rich.progress import track
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
@@ -13,7 +11,9 @@ from lightning_debias.data.photos import find_photos, load_photo
 from lightning_debias.data.transforms import Transform, build_transform
 from lightning_debias.errors import InputError, check_at_least
 from lightning_debias.hardware import choose_device
+from lightning_debias.models.classifier import MultiLabelClassifier
 from lightning_debias.models.loading import load_model
+from lightning_debias.progress import tracked
 from lightning_debias.text_files import write_csv
 
 
@@ -41,31 +41,19 @@ def predict(
         The number of photos scored.
     """
     folder, out = Path(images).expanduser(), Path(out).expanduser()
-    check_at_least("batch_size", batch_size, 1)
-    check_at_least("num_workers", num_workers, 0)
     paths = find_photos(folder)
     model = load_model(ckpt_path).to(choose_device(device))
     if out.exists() and any(out.samefile(Path(p).expanduser()) for p in [ckpt_path, *paths]):
         raise InputError(f"Writing to {out} would destroy one of the inputs.")
-    photos = _Photos(paths, build_transform(model.preprocessing))
-    loader = DataLoader(photos, batch_size, num_workers=num_workers, collate_fn=list)
     failures: list[str] = []
 
     def rows() -> Iterator[Sequence[str | float]]:
         yield ["image", *model.classes]
-        console = Console(stderr=True)
-        for batch in track(loader, "Scoring", console=console, disable=not console.is_terminal):
-            failures.extend(photo for _, photo in batch if isinstance(photo, str))
-            readable = {path: photo for path, photo in batch if isinstance(photo, Tensor)}
-            if not readable:
-                continue
-            with torch.inference_mode():
-                logits = model(torch.stack(list(readable.values())).to(model.device))
-            # In fp32 the sigmoid reaches 1 at a logit of 17, and the ranking would be lost.
-            for path, scores in zip(
-                readable, logits.cpu().double().sigmoid().tolist(), strict=True
-            ):
-                yield [path.relative_to(folder).as_posix(), *scores]
+        for path, result in score_photos(model, paths, batch_size, num_workers):
+            if isinstance(result, str):
+                failures.append(result)
+            else:  # In fp32 the sigmoid reaches 1 at a logit of 17, and the ranking would be lost.
+                yield [path.relative_to(folder).as_posix(), *result.double().sigmoid().tolist()]
 
     write_csv(out, rows())
     scored = len(paths) - len(failures)
@@ -73,6 +61,22 @@ def predict(
         summary = f"Wrote {scored:,} photos to {out}, but left out {len(failures):,}:"
         raise InputError("\n  ".join([summary, *failures]))
     return scored
+
+
+def score_photos(
+    model: MultiLabelClassifier, paths: list[Path], batch_size: int, num_workers: int
+) -> Iterator[tuple[Path, Tensor | str]]:
+    """Yield each photo's path, with its logits or with the reason why it cannot be read."""
+    check_at_least("batch_size", batch_size, 1)
+    check_at_least("num_workers", num_workers, 0)
+    photos = _Photos(paths, build_transform(model.preprocessing))
+    loader = DataLoader(photos, batch_size, num_workers=num_workers, collate_fn=list)
+    for batch in tracked(loader, len(loader), "Scoring", slow=len(paths) > 100):
+        images = [photo for _, photo in batch if isinstance(photo, Tensor)]
+        with torch.inference_mode():
+            logits = iter(model(torch.stack(images).to(model.device)).cpu() if images else ())
+        for path, photo in batch:
+            yield path, photo if isinstance(photo, str) else next(logits)
 
 
 class _Photos(Dataset[tuple[Path, Tensor | str]]):

@@ -1,15 +1,42 @@
 """Recognise a data set's format and read its labels. Each format is one module here."""
 
+import re
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-import torch
-
-from lightning_debias.data.readers import coco, voc
-from lightning_debias.data.readers.base import Difficult, ReadOptions, Splits
+from lightning_debias.data.notes import announce
+from lightning_debias.data.readers import (
+    awa,
+    coco,
+    coco_maps,
+    deepfashion,
+    nuswide,
+    sheets,
+    unrel,
+    voc,
+    voc_xml,
+    yolo,
+)
+from lightning_debias.data.readers.base import Found, split_name
+from lightning_debias.data.readers.options import Format, ReadOptions
 from lightning_debias.data.table import LabelTable
-from lightning_debias.errors import InputError
+from lightning_debias.errors import InputError, some
 
-_READERS = (coco, voc)
+_READERS: dict[Format, Callable[[Path, ReadOptions], Found | None]] = {
+    "coco_maps": coco_maps.find,
+    "coco": coco.find,
+    "voc": voc.find,
+    "voc_xml": voc_xml.find,
+    "nuswide": nuswide.find,
+    "deepfashion": deepfashion.find,
+    "awa": awa.find,
+    "unrel": unrel.find,
+    "yolo": yolo.find,
+    "table": sheets.find,
+}
+_ROBOFLOW_COPY = re.compile(r"([^/]+)\.rf\.[0-9a-zA-Z]+(?:\.\w+)?$")
 
 
 class LabelSource:
@@ -17,9 +44,12 @@ class LabelSource:
 
     def __init__(self, path: str | Path, options: ReadOptions) -> None:
         self.path = Path(path).expanduser().absolute()
-        self._readers = _recognise(self.path, options)
+        self.format, self._found = _recognise(self.path, options)
+        if options.group_column and self.format != "table":
+            raise InputError(f"{self.format} labels have no columns. Give group_pattern instead.")
+        self.splits = list(self._found.splits)
+        self._pattern = options.group_pattern
         self._tables: dict[str, LabelTable] = {}
-        self.splits = list(self._readers)
 
     def check_split(self, split: str) -> None:
         """Raise unless the data set has labels for ``split``."""
@@ -30,45 +60,66 @@ class LabelSource:
         """Return one split's labels."""
         self.check_split(split)
         if split not in self._tables:
-            self._tables[split] = self._readers[split]()
+            self._tables[split] = _grouped(self._found.splits[split](), self._pattern)
         return self._tables[split]
 
+    def read_all(self) -> LabelTable:
+        """Return every labelled photo, once."""
+        if len(self.splits) == 1:
+            return self.read(self.splits[0])
+        if self._found.whole:
+            return _grouped(self._found.whole(), self._pattern).without_repeats()
+        return LabelTable.joined([self.read(split) for split in self.splits]).without_repeats()
 
-def _recognise(path: Path, options: ReadOptions) -> Splits:
+
+def _recognise(path: Path, options: ReadOptions) -> tuple[Format, Found]:
     if not path.exists():
         raise InputError(f"The data root {path} does not exist. Set it with --data.root.")
-    for reader in _READERS:
-        splits: Splits = reader.find_splits(path, options)
-        if splits:
-            return splits
-    layouts = " or ".join(reader.LAYOUT for reader in _READERS)
-    raise InputError(f"Found no labels in {path}. Expected {layouts}.")
+    matches: dict[Format, Found] = {}
+    for name in [options.format] if options.format else _READERS:
+        if name == "coco" and "coco_maps" in matches:
+            continue  # The maps' reader joins them to the JSON.
+        if name == "table" and matches:
+            if path.is_dir() and (tables := sheets.label_files(path)):
+                announce(f"{some(tables, 3)} is not read. To read it, give it as the root.")
+        elif found := _READERS[name](path, options):
+            matches[name] = found
+    if len(matches) > 1:
+        raise InputError(
+            f"{path} holds labels in the formats {some(list(matches))}. Choose one, as in "
+            f"--data.format {next(iter(matches))}."
+        )
+    if not matches:
+        raise InputError(
+            f"Found no {options.format} labels in {path}."
+            if options.format
+            else f"Found no labels in {path}. Expected COCO JSON, VOC lists or XML, YOLO, a CSV, "
+            "TSV or JSON Lines table, COCO-Stuff, NUS-WIDE, DeepFashion, AwA2 or UnRel."
+        )
+    return matches.popitem()
 
 
-def read_labels(
-    path: str | Path,
-    split: str | None = None,
-    *,
-    year: int | None = None,
-    difficult: Difficult = "unknown",
-) -> LabelTable:
+def _grouped(table: LabelTable, pattern: str | None) -> LabelTable:
+    """Give the photos the groups that their paths show."""
+    copies = table.groups is None and any(".rf." in path.name for path in table.paths[:100])
+    if pattern is None and not copies:
+        return table
+    search = re.compile(pattern or _ROBOFLOW_COPY).search
+    matches = [search(path.as_posix()) for path in table.paths]
+    if pattern and matches and not any(matches):
+        raise InputError(f"group_pattern matches no photo's path, such as {table.paths[0]}.")
+    groups = [(match[match.lastindex or 0] or "") if match else "" for match in matches]
+    return replace(table, groups=groups)
+
+
+def read_labels(path: str | Path, split: str | None = None, **options: Any) -> LabelTable:
     """Read a data set's labels, without opening any photo.
 
     Args:
-        path: The data set's folder, or a COCO JSON file.
-        split: ``"train"``, ``"val"``, ``"trainval"`` or ``"test"``. By default every labelled
-            photo is returned, once.
-        year: The release to read, where the folder holds several.
-        difficult: What a VOC class counts as in a photo where all its objects are difficult.
+        path: The data set's folder, or a label file.
+        split: Such as ``"train"``, ``"val"`` or ``"test"``. By default every labelled photo is
+            returned, once.
+        **options: Those of ``ReadOptions``.
     """
-    source = LabelSource(path, ReadOptions(year, difficult))
-    if split is not None:
-        return source.read(split)
-    tables = [source.read(name) for name in source.splits]
-    classes = tables[0].classes
-    paths = [photo for table in tables for photo in table.paths]
-    targets = torch.cat([table.with_class_order(classes).targets for table in tables])
-    first_rows: dict[Path, int] = {}
-    for row, photo in enumerate(paths):
-        first_rows.setdefault(photo, row)
-    return LabelTable(list(first_rows), classes, targets[list(first_rows.values())])
+    source = LabelSource(path, ReadOptions(**options))
+    return source.read_all() if split is None else source.read(split_name(split))

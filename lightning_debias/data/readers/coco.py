@@ -1,92 +1,107 @@
-"""COCO 2014 and 2017: ``annotations/instances_<split><year>.json`` beside the photo folders."""
+"""COCO JSON: the releases of COCO and COCO-Stuff, and the exports of annotation tools."""
 
-import contextlib
-import io
-import json
 import re
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import torch
-from pycocotools.coco import COCO
+import numpy as np
 
-from lightning_debias.data.readers.base import ReadOptions, Splits
+from lightning_debias.data.cache import Parsed
+from lightning_debias.data.notes import announce
+from lightning_debias.data.readers.base import Found, as_table, files_by_split, find_files
+from lightning_debias.data.readers.coco_json import parse_coco
+from lightning_debias.data.readers.locate import locate
+from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError
 from lightning_debias.text_files import read_text
 
-LAYOUT = "COCO (annotations/instances_train2014.json, or 2017)"
-_FILE_NAME = re.compile(r"instances_([a-z]+)(\d{4})\.json")
+_RELEASE = re.compile(r"(instances|stuff)_([a-z]+)(\d{4})\.json")
+_PLACES = ("*.json", "annotations/*.json", "*/*.json", "*/annotations/*.json")
+
+Releases = dict[int, dict[str, Path]]
 
 
-def find_splits(path: Path, options: ReadOptions) -> Splits:
-    """Return the splits of a COCO folder, or the one split of a COCO JSON file."""
+def find(path: Path, options: ReadOptions) -> Found | None:
+    """Recognise a folder of COCO files, or one file."""
     if path.is_file():
-        if path.suffix.lower() != ".json":
-            return {}
-        match = _FILE_NAME.fullmatch(path.name)
-        return {match[1] if match else "train": partial(_read, path)}
-    by_year: dict[int, Splits] = {}
-    for file in sorted([*path.glob("annotations/*.json"), *path.glob("*.json")]):
-        if match := _FILE_NAME.fullmatch(file.name):
-            by_year.setdefault(int(match[2]), {})[match[1]] = partial(_read, file)
-    return by_year[options.choose_year(by_year, path)] if by_year else {}
+        if path.suffix.lower() != ".json" or read_text(path).lstrip()[:1] == "[":
+            return None
+        return _exports([path], path.parent, options)
+    things, stuff = releases(path, "instances"), releases(path, "stuff")
+    if options.stuff is False:
+        stuff = {}
+    if not (things or stuff):
+        files = [file for file in find_files(path, *_PLACES) if _is_coco(file)]
+        return _exports(files, path, options) if files else None
+    if options.stuff and not stuff:
+        raise InputError(f"stuff is true, but {path} has no stuff_train2017.json and no PNG maps.")
+    if not things:
+        announce("There is no instances file, so the 91 stuff classes come without the 80 things.")
+        things, stuff = stuff, {}
+    # A photo keeps its id from 2014 to 2017, but may change its split.
+    extra = [file for files in stuff.values() for file in files.values()]
+    if extra and options.stuff is None:
+        announce("COCO-Stuff's 91 classes are added. --data.stuff false leaves them out.")
+    splits = things[options.choose_year(things, path)]
+    return Found(
+        {name: partial(_read, file, options, name, extra) for name, file in splits.items()}
+    )
 
 
-def _read(file: Path) -> LabelTable:
-    try:
-        return _tabulate(_index(file), _photo_folder(file))
-    except InputError as error:
-        raise InputError(f"In {file}: {error}") from error
-    except KeyError as error:
-        raise InputError(f"{file} is not COCO JSON: a record lacks the field {error}.") from error
-    except (TypeError, AttributeError) as error:
-        raise InputError(f"{file} is not COCO JSON: a field has a wrong type ({error}).") from error
+def releases(root: Path, kind: str) -> Releases:
+    """Return the published "instances" or "stuff" files in a folder, by year and split."""
+    found: Releases = {}
+    for file in find_files(root, "*.json", "annotations/*.json", "*_trainval20*/*.json"):
+        if (match := _RELEASE.fullmatch(file.name)) and match[1] == kind:
+            found.setdefault(int(match[3]), {})[match[2]] = file
+    return found
 
 
-def _index(file: Path) -> COCO:
-    try:
-        content = json.loads(read_text(file), object_hook=_without_mask)
-    except json.JSONDecodeError as error:
-        raise InputError(f"the JSON is damaged or cut short ({error}).") from error
-    for key in ("images", "annotations", "categories"):
-        if not isinstance(content, dict) or not isinstance(content.get(key), list):
-            raise InputError(f"there is no {key!r} list, so this is not a labelled COCO file.")
-    coco = COCO()
-    coco.dataset = content
-    with contextlib.redirect_stdout(io.StringIO()):
-        coco.createIndex()
-    for key, index in (("images", coco.imgs), ("categories", coco.cats)):
-        if len(index) != len(content[key]):
-            raise InputError(f"two {key} share an id, so their labels cannot be told apart.")
-    return coco
+def joined(things: Parsed, stuff: Sequence[Parsed]) -> Parsed:
+    """Add the stuff classes to a list of photos, by image id."""
+    extra = np.full((len(things.names), len(stuff[0].classes)), -1, np.int8)
+    rows, met = {key: row for row, key in enumerate(things.ids)}, set[int]()
+    for part in stuff:
+        if part.classes != stuff[0].classes:
+            raise InputError("The COCO-Stuff files list different classes.")
+        shared = {rows[key]: row for row, key in enumerate(part.ids) if key in rows}
+        extra[list(shared)] = part.targets[list(shared.values())]
+        met.update(shared)
+    if not met:
+        raise InputError(
+            "The COCO-Stuff labels share no image id with the photos. Read COCO alone with "
+            "--data.stuff false."
+        )
+    if lacking := len(rows) - len(met):
+        announce(f"{lacking:,} photos have no COCO-Stuff record, so those labels are unknown.")
+    classes = things.classes + stuff[0].classes
+    return Parsed(things.names, classes, np.hstack([things.targets, extra]), things.ids)
 
 
-def _without_mask(record: dict[str, Any]) -> dict[str, Any]:
-    # Polygons are most of the file, and every rank would hold them at once.
-    record.pop("segmentation", None)
-    return record
+def _is_coco(file: Path) -> bool:
+    text = read_text(file)
+    return all(f'"{key}"' in text for key in ("images", "annotations", "categories"))
 
 
-def _tabulate(coco: COCO, folder: Path) -> LabelTable:
-    rows = {image_id: row for row, image_id in enumerate(coco.imgs)}
-    categories = sorted(coco.cats)
-    targets = torch.zeros(len(rows), len(categories), dtype=torch.int8)
-    if unlisted := coco.catToImgs.keys() - coco.cats.keys():
-        raise InputError(f"an annotation has category {unlisted.pop()!r}, which is not listed.")
-    if unlisted := coco.imgToAnns.keys() - rows.keys():
-        raise InputError(f"an annotation is for image {unlisted.pop()!r}, which is not listed.")
-    for column, category in enumerate(categories):
-        targets[[rows[image_id] for image_id in coco.catToImgs[category]], column] = 1
-    paths = [folder / image["file_name"].replace("\\", "/") for image in coco.imgs.values()]
-    return LabelTable(paths, [coco.cats[key]["name"].strip() for key in categories], targets)
+def _exports(files: list[Path], root: Path, options: ReadOptions) -> Found:
+    # CVAT writes instances_*.json beside files for other tasks.
+    files = [file for file in files if file.name.startswith("instances_")] or files
+    splits = files_by_split(files, root)
+    return Found.united({name: partial(_read, f, options, name) for name, f in splits.items()})
 
 
-def _photo_folder(file: Path) -> Path:
-    root = file.parent.parent if file.parent.name == "annotations" else file.parent
-    if not _FILE_NAME.fullmatch(file.name):
-        return root
-    name = file.stem.removeprefix("instances_")
-    nested = root / "images" / name
-    return nested if nested.is_dir() and not (root / name).is_dir() else root / name
+def _read(file: Path, options: ReadOptions, split: str, stuff: Sequence[Path] = ()) -> LabelTable:
+    parsed = parse_coco(file)
+    if stuff:
+        parsed = joined(parsed, [parse_coco(part) for part in stuff])
+    inner = file.parent.name.casefold() == "annotations" or "_trainval20" in file.parent.name
+    root = file.parent.parent if inner else file.parent
+    subset = re.sub(r"^(instances|stuff)_", "", file.stem)
+    usual = [root / subset, root / "images" / subset]
+    if not _RELEASE.fullmatch(file.name):
+        # Roboflow and Label Studio start from the file's folder; CVAT and FiftyOne do not.
+        default = root / ("images" if inner else "data" if file.name == "labels.json" else "")
+        usual = [*filter(Path.is_dir, usual), default, root / "images", root / "data"]
+    return as_table(parsed, locate(parsed.names, usual, root, options, split))

@@ -6,64 +6,86 @@ from pathlib import Path
 
 import torch
 
-from lightning_debias.data.readers.base import ReadOptions, Splits
+from lightning_debias.data.photos import photo_stem
+from lightning_debias.data.readers.base import Found, find_files
+from lightning_debias.data.readers.locate import locate
+from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError, some
-from lightning_debias.text_files import read_text
+from lightning_debias.text_files import read_lines
 
-LAYOUT = "PASCAL VOC (VOCdevkit/VOC2007/ImageSets/Main/<class>_train.txt, or VOC2012)"
-_LISTS = "ImageSets/Main"
-_DIFFICULT = {"unknown": -1, "present": 1, "absent": 0}
+LISTS = "ImageSets/Main"
+SPLITS = ("train", "val", "trainval", "test")
+CLASSES = (
+    *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
+    *("diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa"),
+    *("train", "tvmonitor"),
+)
 
 
-def find_splits(path: Path, options: ReadOptions) -> Splits:
-    """Return the splits of a VOC release, given its folder or one of the two above it."""
-    release = _find_release(path, options)
-    if release is None:
-        return {}
-    splits: Splits = {}
-    for split in ("train", "val", "trainval", "test"):
-        suffix = f"_{split}.txt"
-        files = {
-            file.name.removesuffix(suffix): file
-            for file in (release / _LISTS).glob(f"[!.]*{suffix}")
-        }
+def find(path: Path, options: ReadOptions) -> Found | None:
+    """Recognise a VOC release, given its folder or one of the two above it."""
+    if not (release := find_release(path, options)):
+        return None
+    splits = {
+        split: partial(_read, release, files, options)
+        for split, files in class_lists(release).items()
         # VOC2012 withholds its test labels by writing 0 throughout; that is not "difficult".
-        if files and (split != "test" or any(any(_read_list(f).values()) for f in files.values())):
-            splits[split] = partial(_read, release, dict(sorted(files.items())), options)
-    return splits
+        if split != "test" or any(any(_read_list(file).values()) for file in files.values())
+    }
+    return Found(splits) if splits else None
 
 
-def _find_release(path: Path, options: ReadOptions) -> Path | None:
-    if (path / _LISTS).is_dir():
+def find_release(path: Path, options: ReadOptions) -> Path | None:
+    """Return the folder, such as VOC2007, that holds the lists or the annotations."""
+    if (path / LISTS).is_dir():
         return path
     releases = {
         int(match[1]): folder
         for folder in [*path.glob("VOC*"), *path.glob("VOCdevkit/VOC*")]
-        if (match := re.fullmatch(r"VOC(\d{4})", folder.name)) and (folder / _LISTS).is_dir()
+        if (match := re.fullmatch(r"VOC(\d{4})", folder.name))
+        and ((folder / LISTS).is_dir() or (folder / "Annotations").is_dir())
     }
     return releases[options.choose_year(releases, path)] if releases else None
+
+
+def class_lists(release: Path) -> dict[str, dict[str, Path]]:
+    """Return a release's list files by split and class."""
+    found = {split: find_files(release / LISTS, f"*_{split}.txt") for split in SPLITS}
+    return {
+        split: dict(sorted((file.name.removesuffix(f"_{split}.txt"), file) for file in files))
+        for split, files in found.items()
+        if files
+    }
+
+
+def read_ids(file: Path) -> list[str]:
+    """Return the ids in a list such as ``test.txt``."""
+    return [photo_stem(line) for _, line in read_lines(file)]
+
+
+def photo_paths(release: Path, ids: list[str], options: ReadOptions) -> list[Path]:
+    """Return where the photos with these ids are."""
+    return locate(ids, [release / "JPEGImages"], release, options, ending=".jpg")
 
 
 def _read(release: Path, files: dict[str, Path], options: ReadOptions) -> LabelTable:
     lists = {file: _read_list(file) for file in files.values()}
     images = list(dict.fromkeys(image for flags in lists.values() for image in flags))
-    label = {1: 1, -1: 0, 0: _DIFFICULT[options.difficult]}
+    label = {1: 1, -1: 0, 0: options.difficult_label}
     columns = []
     for file, flags in lists.items():
         if missing := [image for image in images if image not in flags]:
             raise InputError(f"{file} has no line for {some(missing)}, as other classes' lists do.")
         columns.append([label[flags[image]] for image in images])
-    paths = [release / "JPEGImages" / f"{image}.jpg" for image in images]
-    return LabelTable(paths, list(files), torch.tensor(columns, dtype=torch.int8).T.contiguous())
+    targets = torch.tensor(columns, dtype=torch.int8).T.contiguous()
+    return LabelTable(photo_paths(release, images, options), list(files), targets)
 
 
 def _read_list(file: Path) -> dict[str, int]:
     flags: dict[str, int] = {}
-    for number, line in enumerate(read_text(file).splitlines(), start=1):
-        if not line.strip():
-            continue
-        match = re.fullmatch(r"\s*(\S.*?)\s+(-1|0|\+?1)\s*", line)
+    for number, line in read_lines(file):
+        match = re.fullmatch(r"(\S.*?)\s+(-1|0|\+?1)", line)
         if match is None:
             raise InputError(
                 f"{file}, line {number}: expected an image id and 1, 0 or -1, but found {line!r}."

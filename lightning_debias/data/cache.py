@@ -1,0 +1,114 @@
+"""Keep the results of slow parses, so that a machine does each one once."""
+
+import hashlib
+import json
+import os
+import zipfile
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from lightning_debias.data.notes import announce, collecting
+
+Targets = NDArray[np.int8]
+
+_LAYOUT = 1  # Raise it whenever a reader would give another result for the same files.
+_MANY_FILES, _MANY_BYTES = 200, 1 << 20  # Anything smaller is parsed in a moment.
+
+
+class Parsed(NamedTuple):
+    """Labels as their files state them, before any photo is looked for.
+
+    Attributes:
+        names: The N photos' names.
+        classes: The M class names.
+        targets: (N, M): 1, 0 and -1.
+        ids: The photos' ids, in a format that joins files by them.
+    """
+
+    names: list[str]
+    classes: list[str]
+    targets: Targets
+    ids: Sequence[str] = ()
+
+
+def cache_folder() -> Path:
+    """Return where the entries are kept."""
+    if own := os.environ.get("LIGHTNING_DEBIAS_CACHE"):
+        return Path(own).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightning_debias"
+
+
+def cached(job: str, files: Sequence[Path], parse: Callable[[], Parsed]) -> Parsed:
+    """Return ``parse()``, or what it gave when ``files`` were last as they are now.
+
+    Processes that ask at the same time wait for the first. Where the cache cannot be written,
+    each parses for itself.
+
+    Args:
+        job: Names the parser, and any option that changes its result.
+        files: All that it reads.
+        parse: The parser. What it announces is announced again with each use of its result.
+    """
+    state, size = _state(files)
+    if len(files) < _MANY_FILES and size < _MANY_BYTES:
+        return parse()
+    with ExitStack() as lock:
+        try:
+            # A changed file replaces its entry, so that the cache does not grow with each edit.
+            key = hashlib.sha256(os.fsencode(f"{job} {files[0]} {files[-1]}")).hexdigest()[:32]
+            entry = cache_folder() / f"{key}.npz"
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            lock.enter_context(FileLock(entry.with_suffix(".lock")))
+        except (OSError, RuntimeError) as error:  # No home, or a file system without locks.
+            announce(f"Labels are not cached ({error}). Set LIGHTNING_DEBIAS_CACHE to a folder.")
+            entry = None
+        found = _load(entry, state) if entry else None
+        if found is None:
+            with collecting() as notes:
+                found = parse(), notes
+            if entry:
+                _store(entry, state, *found)
+    for note in found[1]:
+        announce(note)
+    return found[0]
+
+
+def _state(files: Sequence[Path]) -> tuple[str, int]:
+    """Return a digest that changes with any of the files, and their total size."""
+    digest, size = hashlib.sha256(str(_LAYOUT).encode()), 0
+    for file in files:
+        digest.update(os.fsencode(file))
+        with suppress(OSError):  # The parser reports it.
+            stat = file.stat()
+            # A copy can keep the modification time, but not the change time.
+            digest.update(f" {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}\n".encode())
+            size += stat.st_size
+    return digest.hexdigest(), size
+
+
+def _load(entry: Path, state: str) -> tuple[Parsed, list[str]] | None:
+    try:
+        with entry.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+            saved, names, classes, ids, notes = json.loads(arrays["text"].tobytes())
+            if saved != state:
+                return None
+            return Parsed(names, classes, arrays["targets"], ids), notes
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        return None
+
+
+def _store(entry: Path, state: str, parsed: Parsed, notes: list[str]) -> None:
+    text = json.dumps([state, parsed.names, parsed.classes, parsed.ids, notes]).encode()
+    draft = entry.with_suffix(".part")  # Only the lock's holder writes it.
+    try:
+        with draft.open("wb") as file:
+            np.savez(file, text=np.frombuffer(text, np.uint8), targets=parsed.targets)
+        draft.replace(entry)
+    except OSError as error:
+        announce(f"Labels are not cached in {entry.parent}: {error.strerror}.")

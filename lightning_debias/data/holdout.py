@@ -1,0 +1,98 @@
+"""Choose held-out photos so that what is rare is on both sides, and groups stay whole."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_debias.errors import InputError
+
+Indices = NDArray[np.intp]
+
+_FREE, _KEPT, _HELD = range(3)
+_CONTEXTS, _LEAST_COOCCURRENCE = 3, 0.2  # The likely pairs of a class, before any is discovered.
+
+
+def hold_out(
+    targets: NDArray[np.int8], groups: Sequence[str] | None, fraction: float, seed: int
+) -> NDArray[np.bool_]:
+    """Return the (N,) mask of about ``fraction`` of the photos; exactly, if there are no groups.
+
+    A unit is a group, or a photo in none. A stratum is the units that have a class, or have it
+    without one of its usual contexts. Each stratum first gets a unit on each side, rarest first.
+    The other units are then dealt out evenly within the rarest stratum that each belongs to.
+    """
+    wanted = round(fraction * len(targets))
+    if not 0 < wanted < len(targets):
+        raise InputError(f"Holding out {fraction} of {len(targets)} photos leaves a side empty.")
+    unit_of = _units(groups, len(targets), seed)
+    sizes = np.bincount(unit_of)
+    if len(sizes) < 2:
+        raise InputError("All the photos are in one group, so none can be held out.")
+    classes, exclusive = (
+        sorted((np.unique(unit_of[rows]) for rows in kind), key=len)
+        for kind in (map(np.flatnonzero, targets.T == 1), _exclusive_rows(targets))
+    )
+    side = np.full(len(sizes), _FREE)
+    _pin([*classes, *exclusive], side, sizes, wanted)
+    bucket = np.zeros(len(sizes), np.intp)
+    for number, units in enumerate(sorted([*classes, *exclusive], key=len, reverse=True), start=1):
+        bucket[units] = number
+    _deal(bucket, side, sizes, wanted)
+    for empty in {_KEPT, _HELD} - set(side.tolist()):  # Every group is too large for it.
+        side[sizes.argmin()] = empty
+    return np.asarray(side[unit_of] == _HELD)
+
+
+def _units(groups: Sequence[str] | None, photos: int, seed: int) -> Indices:
+    """Return each photo's unit. The units are numbered at random, which is the only chance here."""
+    numbers: dict[str | int, int] = {}
+    keys = range(photos) if groups is None else (name or row for row, name in enumerate(groups))
+    units = [numbers.setdefault(key, len(numbers)) for key in keys]
+    return np.random.default_rng(seed).permutation(len(numbers))[units]
+
+
+def _exclusive_rows(targets: NDArray[np.int8]) -> Iterator[Indices]:
+    for biased, column in enumerate(targets.T):
+        rows = np.flatnonzero(column == 1)
+        labels = targets[rows]
+        together = (labels == 1).sum(axis=0)
+        together[biased] = 0
+        for context in np.argsort(-together, kind="stable")[:_CONTEXTS]:
+            if together[context] >= max(_LEAST_COOCCURRENCE * len(rows), 1):
+                yield rows[labels[:, context] == 0]
+
+
+def _pin(strata: list[Indices], side: Indices, sizes: Indices, wanted: int) -> None:
+    """Give each stratum a unit on each side while there is room. Training comes first."""
+    room = {_KEPT: sizes.sum() - wanted, _HELD: wanted}
+    slack = {own: total // 2 if sizes.max() > 1 else 0 for own, total in room.items()}
+    demand = np.zeros(len(sizes))  # A unit that a small stratum needs is the last choice of others.
+    for units in strata:
+        demand[units] += len(units) <= 2
+    for units in strata:
+        for own in (_KEPT, _HELD):
+            free = units[(side[units] == _FREE) & (sizes[units] <= room[own] + slack[own])]
+            if len(free) and not (side[units] == own).any():
+                unit = free[demand[free].argmin()]
+                side[unit] = own
+                room[own] -= sizes[unit]
+
+
+def _deal(bucket: Indices, side: Indices, sizes: Indices, wanted: int) -> None:
+    """Place the free units, so that each bucket comes as near to the fraction as it can."""
+    total, held, free = (
+        np.bincount(bucket, sizes * mask) for mask in (True, side == _HELD, side == _FREE)
+    )
+    due, left = wanted - held.sum(), free.sum()
+    quota = (total * wanted / total.sum() - held).clip(0, free)
+    rate = quota * max(due, 0) / max(quota.sum(), 1e-9) / free.clip(min=1)
+    owed = 0.0
+    for unit in np.argsort(-bucket, kind="stable").tolist():
+        if side[unit] == _FREE:
+            size = sizes[unit]
+            owed += rate[bucket[unit]] * size
+            left -= size
+            take = due >= size / 2 and (owed >= size / 2 or left < due - size / 2)
+            side[unit] = _HELD if take else _KEPT
+            owed, due = owed - size * take, due - size * take

@@ -1,0 +1,94 @@
+"""Parse one COCO JSON file, whoever wrote it."""
+
+import contextlib
+import io
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from pycocotools.coco import COCO
+
+from lightning_debias.data.cache import Parsed, cached
+from lightning_debias.data.notes import announce
+from lightning_debias.data.readers.base import blank_targets
+from lightning_debias.data.readers.documents import load_json
+from lightning_debias.errors import InputError, some
+
+_GEOMETRY = ("segmentation", "bbox", "keypoints")  # Most of the file, and of no use here.
+
+
+def parse_coco(file: Path) -> Parsed:
+    """Return the photos in the file's order, and the classes in the order of their ids."""
+    return cached("coco", [file], lambda: _parse(file))
+
+
+def _parse(file: Path) -> Parsed:
+    content = load_json(file, without=_GEOMETRY)
+    try:
+        return _tabulate(_index(content))
+    except InputError as error:
+        raise InputError(f"In {file}: {error}") from error
+    except KeyError as error:
+        raise InputError(f"{file} is not COCO JSON: a record lacks the field {error}.") from error
+    except (TypeError, AttributeError) as error:
+        raise InputError(f"{file} is not COCO JSON: a field has a wrong type ({error}).") from error
+
+
+def _index(content: Any) -> COCO:
+    for key in ("images", "annotations", "categories"):
+        if not isinstance(content, dict) or not isinstance(content.get(key), list):
+            raise InputError(f"there is no {key!r} list, so this is not a labelled COCO file.")
+    for record in (*content["images"], *content["categories"]):
+        record["id"] = _plain_id(record["id"])
+    for number, record in enumerate(content["annotations"]):
+        record["id"] = number  # Some exporters leave it out, and nothing here refers to it.
+        record["image_id"] = _plain_id(record["image_id"])
+        record["category_id"] = _plain_id(record["category_id"])
+    coco = COCO()
+    coco.dataset = content
+    with contextlib.redirect_stdout(io.StringIO()):
+        coco.createIndex()
+    for key, index in (("images", coco.imgs), ("categories", coco.cats)):
+        if len(index) != len(content[key]):
+            raise InputError(f"two {key} share an id, so their labels cannot be told apart.")
+    return coco
+
+
+def _plain_id(value: Any) -> Any:
+    """Make 7 and "7" one id. Converters write both in one file."""
+    return int(value) if isinstance(value, str) and value.isdecimal() and len(value) < 20 else value
+
+
+def _tabulate(coco: COCO) -> Parsed:
+    rows = {image_id: row for row, image_id in enumerate(coco.imgs)}
+    if unlisted := coco.catToImgs.keys() - coco.cats.keys():
+        raise InputError(f"an annotation has category {unlisted.pop()!r}, which is not listed.")
+    if unlisted := coco.imgToAnns.keys() - rows.keys():
+        raise InputError(f"an annotation is for image {unlisted.pop()!r}, which is not listed.")
+    categories = [key for key in sorted(coco.cats) if not _is_placeholder(coco, key)]
+    classes = [str(coco.cats[key]["name"]).strip() for key in categories]
+    if repeated := [name for name, count in Counter(classes).items() if count > 1]:
+        raise InputError(f"More than one class is named {some(repeated)}.")
+    targets = blank_targets(len(rows), len(categories))
+    for column, category in enumerate(categories):
+        targets[[rows[image_id] for image_id in coco.catToImgs[category]], column] = 1
+    names = [image["file_name"].strip() for image in coco.imgs.values()]
+    return Parsed(names, classes, targets, [str(key) for key in rows])
+
+
+def _is_placeholder(coco: COCO, key: Any) -> bool:
+    """Whether a category is no class, although the file lists it as one."""
+    category = coco.cats[key]
+    name, parent = category["name"], category.get("supercategory")
+    if (key, name) == (183, "other"):
+        reason = "in COCO-Stuff it stands for all things"
+    elif coco.catToImgs.get(key):
+        return False
+    elif parent == "none" and any(c.get("supercategory") == name for c in coco.cats.values()):
+        reason = "it has no annotation, and only heads the others, as Roboflow writes it"
+    elif key == 0 and name in ("_background_", "__background__"):
+        reason = "it is the background"
+    else:
+        return False
+    announce(f"Category {key} ({name!r}) is left out: {reason}.")
+    return True

@@ -1,0 +1,72 @@
+"""JSON and YAML label files, within a limit on their nesting."""
+
+import itertools
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from lightning_debias.errors import InputError
+from lightning_debias.progress import progress_bar
+from lightning_debias.text_files import read_text
+
+MAX_NESTING = 100
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_STEP = np.zeros(256, np.int8)
+_STEP[list(b"[{")], _STEP[list(b"]}")] = 1, -1
+_CHUNK, _SLOW_BYTES = 1 << 22, 20 << 20
+
+
+def load_json(file: Path, without: Collection[str] = ()) -> Any:
+    """Parse a JSON file, dropping the fields ``without`` as soon as each is read."""
+    text = read_text(file)
+    check_json_nesting(text, file)
+    with progress_bar(f"Reading {file.name}", shown=len(text) > _SLOW_BYTES) as bar:
+        counter, total = itertools.count(), text.count("{")
+
+        def slim(record: dict[str, Any]) -> dict[str, Any]:
+            for field in without:
+                record.pop(field, None)
+            if not (done := next(counter)) % 10_000:
+                bar.update(bar.task_ids[0], completed=done, total=total)
+            return record
+
+        try:
+            return json.loads(text, object_hook=slim)
+        except ValueError as error:
+            raise InputError(f"{file}: the JSON is damaged or cut short ({error}).") from error
+
+
+def check_json_nesting(text: str, file: Path) -> None:
+    """Raise if JSON nests too deeply, before a parser recurses into it."""
+    if "\\" in text:
+        text = text.replace("\\\\", "").replace('\\"', "")
+    depth = quotes = 0
+    for start in range(0, len(text), _CHUNK):
+        chunk = text[start : start + _CHUNK].encode().translate(None, _NOT_STRUCTURE)
+        if len(marks := np.frombuffer(chunk, np.uint8)):
+            opened = quotes + np.cumsum(marks == ord('"'))
+            depths = depth + np.cumsum(_STEP[marks] * (opened % 2 == 0))
+            _check_depth(int(depths.max()), file)
+            depth, quotes = depths[-1], opened[-1]
+
+
+def load_yaml(file: Path) -> Any:
+    """Parse a YAML file with every value as text, so that classes named no or 007 stay so."""
+    text, depth = read_text(file), 0
+    try:
+        for event in yaml.parse(text, yaml.BaseLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            _check_depth(depth, file)
+        return yaml.load(text, yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise InputError(f"{file} is not valid YAML: {error}") from error
+
+
+def _check_depth(depth: int, file: Path) -> None:
+    if depth > MAX_NESTING:
+        raise InputError(f"{file} nests past the limit of {MAX_NESTING} levels.")

@@ -1,0 +1,88 @@
+"""The choices that a data set's files leave open."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+from lightning_debias.errors import InputError, check_choice
+
+Format = Literal[
+    "coco", "coco_maps", "voc", "voc_xml", "nuswide", "deepfashion", "awa", "unrel", "yolo", "table"
+]
+Difficult = Literal["unknown", "present", "absent"]
+Meaning = Literal["absent", "unknown"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """How to read a data set. What is not given is settled from the files.
+
+    Args:
+        format: The format, where the folder holds labels in several.
+        images: The photos' folder, where it is not beside the labels.
+        year: The release of COCO or VOC, where the folder holds several.
+        stuff: Whether to add COCO-Stuff's 91 classes to COCO's. By default, if they are there.
+        difficult: What a VOC class counts as when all its objects in a photo are difficult.
+        image_column: A table's column of photo names.
+        label_columns: A table's one column of label lists, or its columns of one class each.
+        split_column: A table's column of split names.
+        separator: What stands between the labels of a list, such as "|", or "space". With "none",
+            a cell is one label.
+        no_label: Words in a list that mean no label. By default such as "No Finding" and "none".
+        minus_one: What -1 means in a column of one class.
+        blank: What an empty cell means in a column of one class.
+        group_column: A table's column, such as a patient's id, whose rows a held-out split keeps
+            together.
+        group_pattern: A regular expression to the same end. Photos stay together if it matches the
+            same text in their paths.
+    """
+
+    format: Format | None = None
+    images: str | Path | None = None
+    year: int | None = None
+    stuff: bool | None = None
+    difficult: Difficult = "unknown"
+    image_column: str | None = None
+    label_columns: list[str] | str | None = None
+    split_column: str | None = None
+    separator: str | None = None
+    no_label: list[str] | None = None
+    minus_one: Meaning | None = None
+    blank: Meaning | None = None
+    group_column: str | None = None
+    group_pattern: str | None = None
+
+    def __post_init__(self) -> None:
+        """Check the values."""
+        check_choice("format", self.format or "table", get_args(Format))
+        check_choice("difficult", self.difficult, get_args(Difficult))
+        check_choice("minus_one", self.minus_one or "absent", get_args(Meaning))
+        check_choice("blank", self.blank or "absent", get_args(Meaning))
+        if self.group_column and self.group_pattern:
+            raise InputError("Give group_column or group_pattern, not both.")
+        try:
+            re.compile(self.group_pattern or "")
+        except re.error as error:
+            raise InputError(f"group_pattern is not a regular expression: {error}.") from error
+        if self.images is not None:
+            object.__setattr__(self, "images", str(Path(self.images).expanduser().absolute()))
+            if not Path(self.images).is_dir():
+                raise InputError(f"images is {self.images}, which is not a folder.")
+
+    @property
+    def difficult_label(self) -> int:
+        """The label of a class whose objects in a photo are all difficult."""
+        return {"unknown": -1, "present": 1, "absent": 0}[self.difficult]
+
+    def choose_year(self, years: Collection[int], path: Path) -> int:
+        """Return the release to read, of those found at ``path``."""
+        if self.year is None and len(years) == 1:
+            return next(iter(years))
+        if self.year is None or self.year not in years:
+            raise InputError(
+                f"{path} holds the releases {sorted(years)}, and year is {self.year}. "
+                f"Choose one, as in --data.year {min(years)}."
+            )
+        return self.year

@@ -1,0 +1,180 @@
+"""Turn a CSV, TSV or JSON Lines file into named columns of text."""
+
+import csv
+import io
+import json
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from lightning_debias.data.notes import announce
+from lightning_debias.data.photos import photo_stem
+from lightning_debias.data.readers.documents import check_json_nesting, load_json
+from lightning_debias.data.readers.sheets.headers import IMAGE, LABELS, plain
+from lightning_debias.errors import InputError, some
+from lightning_debias.text_files import read_text, unescape
+
+_DELIMITERS = "\t,;| "  # In order of preference. The last stands for any run of spaces.
+_FOOTERS = ("total", "totals", "sum", "grandtotal")
+_SAMPLE = 60
+
+Row = tuple[int, list[str]]
+
+
+@dataclass
+class Sheet:
+    """A file's cells, without the spaces round them.
+
+    Attributes:
+        file: Where they are from.
+        columns: The cells under each header.
+        lines: The line on which each row ends.
+    """
+
+    file: Path
+    columns: dict[str, list[str]]
+    lines: Sequence[int]
+
+
+def read_sheet(file: Path) -> Sheet:
+    """Read a table, however it was saved."""
+    if file.suffix.lower() == ".json":
+        return _from_records(file, list(enumerate(load_json(file), start=1)))
+    text = read_text(file)
+    if file.suffix.lower() in (".jsonl", ".ndjson"):
+        return _from_records(file, list(_json_lines(file, text)))
+    text = re.sub(r"\Asep=.(?=\s)|\A```\w*|```\s*\Z", "", text)  # Excel's hint, or Markdown.
+    delimiter = max(_DELIMITERS, key=lambda mark: _fit(text, mark))
+    try:
+        rows = list(_rows(text, delimiter))
+    except csv.Error:
+        try:  # Spaces after a closing quote are a fault to csv, but not to a reader.
+            rows = list(_rows(re.sub(r'" +(?=[,;|\t\r\n]|\Z)', '"', text), delimiter))
+        except csv.Error as error:
+            raise InputError(f"{file}, {error}. Is a quotation mark left open?") from error
+    if not rows:
+        raise InputError(f"{file} is empty.")
+    header, rows = _split_header(rows)
+    if rows and plain(next(filter(None, rows[-1][1]))) in _FOOTERS:
+        announce(f"Line {rows.pop()[0]} of {file.name} is a total, not a photo.")
+    return _from_rows(file, header, [row for row in rows if row[1] != header])
+
+
+def _rows(text: str, delimiter: str, strict: bool = True) -> Iterator[Row]:
+    """Yield the rows that are not blank, without their trailing empty cells."""
+    lines = io.StringIO(text, newline="")
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+    done = 0
+    try:
+        for row in reader:
+            cells, done = list(map(str.strip, row)), reader.line_num
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                yield done, cells
+    except csv.Error as error:
+        raise csv.Error(f"line {done + 1}: {error}") from error
+
+
+def _fit(text: str, delimiter: str) -> tuple[bool, float]:
+    """Rate a delimiter: does it lay bare a known header or photo names, and split most rows?"""
+    try:
+        rows = [cells for _, cells in islice(_rows(text[:200_000], delimiter, False), _SAMPLE)]
+    except csv.Error:
+        return False, 0
+    wide = [cells for cells in rows if len(cells) > 1]
+    named = delimiter != " " and any(map(_is_header, wide))
+    even = max(Counter(map(len, wide)).values(), default=0)
+    # Spaces also split titles and lists of labels, so they count only if nothing else does.
+    return named, (len(wide) + even) / (len(rows) or 1) * (0.25 if delimiter == " " else 1)
+
+
+def _is_header(cells: list[str]) -> bool:
+    return not _has_photo(cells) and any(plain(cell) in (*IMAGE, *LABELS) for cell in cells)
+
+
+def _has_photo(cells: list[str]) -> bool:
+    return any(photo_stem(cell) != cell for cell in cells)
+
+
+def _split_header(rows: list[Row]) -> tuple[list[str], list[Row]]:
+    """Return the header and the rows below it. Whatever stands above it is a title."""
+    top = [cells for _, cells in rows[:_SAMPLE]]
+    first_photo = next((n for n, cells in enumerate(top) if _has_photo(cells)), None)
+    if first_photo == 0:
+        return [""] * max(map(len, top)), rows
+    above = top[:first_photo]
+    known = [n for n, cells in enumerate(above) if _is_header(cells) and len(cells) > 1]
+    if known:
+        place = max(known, key=lambda n: (len(top[n]), sum(plain(c) in IMAGE for c in top[n])))
+    elif first_photo:
+        place = first_photo - 1
+    else:
+        usual = Counter(map(len, top)).most_common(1)[0][0]
+        place = next(n for n, cells in enumerate(top) if len(cells) >= usual)
+    header, body = top[place], top[place + 1 :]
+    # CelebA and R leave the column of names without a header.
+    if not known and body and all(len(c) == len(header) + 1 and _has_photo(c[:1]) for c in body):
+        header = ["", *header]
+    return header, rows[place + 1 :]
+
+
+def _from_rows(file: Path, header: list[str], rows: list[Row]) -> Sheet:
+    names = [_name(cell) or f"column {number}" for number, cell in enumerate(header, start=1)]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"{file} has more than one column named {some(repeated)}.")
+    for line, cells in rows:
+        if len(cells) > len(names):
+            raise InputError(
+                f"{file}, line {line}: found {len(cells)} cells under {len(names)} headers. A "
+                "list of labels that holds the delimiter must be in quotation marks."
+            )
+        cells += [""] * (len(names) - len(cells))
+    columns = {name: [cells[place] for _, cells in rows] for place, name in enumerate(names)}
+    return Sheet(file, columns, [line for line, _ in rows])
+
+
+def _name(cell: str) -> str:
+    return unicodedata.normalize("NFC", unescape(cell.strip()))
+
+
+def _json_lines(file: Path, text: str) -> Iterator[tuple[int, Any]]:
+    check_json_nesting(text, file)
+    for number, line in enumerate(io.StringIO(text, newline=None), start=1):
+        try:
+            if line.strip():
+                yield number, json.loads(line)
+        except ValueError as error:
+            raise InputError(f"{file}, line {number}: the JSON is damaged ({error}).") from error
+
+
+def _from_records(file: Path, records: list[tuple[int, Any]]) -> Sheet:
+    columns: dict[str, list[str]] = {}
+    for row, (number, record) in enumerate(records):
+        if not isinstance(record, dict):
+            raise InputError(f"{file}, record {number}: expected an object with a photo's name.")
+        for name, cell in _fields(record):
+            if name not in columns:
+                columns[name] = [""] * len(records)
+            columns[name][row] = cell
+    return Sheet(file, columns, [number for number, _ in records])
+
+
+def _fields(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yield a record's values as cells. Nested ones get names such as ``objects.category``."""
+    for key, value in record.items():
+        if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+            keys = dict.fromkeys(key for item in value for key in item)
+            value = {key: [item[key] for item in value if key in item] for key in keys}
+        if isinstance(value, dict):
+            yield from _fields(value, f"{prefix}{_name(key)}.")
+        elif isinstance(value, list):
+            if value:  # An empty list of objects would otherwise make a column of its own.
+                yield prefix + _name(key), json.dumps(value)
+        else:
+            yield prefix + _name(key), "" if value is None else str(value).strip()

@@ -1,0 +1,117 @@
+"""PASCAL VOC's XML, a file a photo: the releases, and the exports of annotation tools."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+
+from lightning_debias.data.cache import Parsed, cached
+from lightning_debias.data.notes import announce
+from lightning_debias.data.photos import photo_stem
+from lightning_debias.data.readers import voc
+from lightning_debias.data.readers.base import Found, as_table, find_files, folder_split, tick
+from lightning_debias.data.readers.documents import MAX_NESTING
+from lightning_debias.data.readers.locate import locate
+from lightning_debias.data.readers.options import ReadOptions
+from lightning_debias.data.table import LabelTable
+from lightning_debias.errors import InputError, some
+from lightning_debias.progress import tracked
+from lightning_debias.text_files import read_text
+
+
+def find(path: Path, options: ReadOptions) -> Found | None:
+    """Recognise a release, a folder of XML files, or such a folder for each split."""
+    if not path.is_dir():
+        return None
+    release = voc.find_release(path, options) or path
+    if options.format is None and voc.class_lists(release):
+        return None  # They say the same, and are quicker.
+    for folder in (release / "Annotations", release / "annotations", release):
+        if files := _annotations(folder):
+            return _listed(folder, files, options)
+    folders = {
+        split: folder for folder in sorted(path.iterdir()) if (split := folder_split(folder))
+    }
+    splits = {
+        split: partial(_read, folder, files, options)
+        for split, folder in folders.items()
+        if (files := _annotations(folder))
+    }
+    return Found.united(splits) if splits else None
+
+
+def _annotations(folder: Path) -> list[Path]:
+    files = find_files(folder, "*.xml")
+    text = read_text(files[0]) if files else ""
+    return files if "<annotation>" in text or "<annotation " in text else []
+
+
+def _listed(folder: Path, files: list[Path], options: ReadOptions) -> Found:
+    """Divide a folder's files by the release's lists of ids, if it has them."""
+    rows = {file.stem: row for row, file in enumerate(files)}
+    splits: dict[str, Callable[[], list[int]]] = {}
+    for split in voc.SPLITS:
+        if not (file := folder.parent / voc.LISTS / f"{split}.txt").is_file():
+            continue
+        ids = voc.read_ids(file)
+        if not (missing := [key for key in ids if key not in rows]):
+            splits[split] = partial(list, [rows[key] for key in ids])
+        elif split == "test":
+            announce(f"The test split is not read: {len(missing):,} of its photos have no XML.")
+        else:
+            raise InputError(f"{file} lists {some(missing)}, with no XML in {folder}.")
+    read = cache(partial(_read, folder, files, options))
+    if not splits:
+        return Found({folder_split(folder) or "train": read})
+    return Found(Found.of_rows(read, splits).splits)  # The folder also serves other challenges.
+
+
+def _read(folder: Path, files: list[Path], options: ReadOptions) -> LabelTable:
+    parsed = cached("voc_xml", files, partial(_parse, files))
+    parsed.targets[parsed.targets < 0] = options.difficult_label
+    inner = folder.name.casefold() == "annotations"
+    root = folder.parent if inner else folder
+    usual = [root / "JPEGImages", root / "images"] if inner else [folder]
+    stems = [photo_stem(name) for name in parsed.names]
+    ending = parsed.names[0].removeprefix(stems[0])
+    return as_table(parsed, locate(stems, usual, root, options, folder_split(folder) or "", ending))
+
+
+def _parse(files: list[Path]) -> Parsed:
+    work = tracked(files, len(files), "Reading the XML files")
+    names, plain, difficult = zip(*map(_objects, work), strict=True)
+    classes = sorted(set().union(*plain, *difficult))
+    present = tick(plain, classes)
+    return Parsed(list(names), classes, np.where(present, present, -tick(difficult, classes)))
+
+
+def _objects(file: Path) -> tuple[str, set[str], set[str]]:
+    """Return the photo's name, and the classes of its plain and its difficult objects."""
+    root, plain, difficult = _load(file), set[str](), set[str]()
+    for element in root.findall("object"):  # Not deeper: a person's parts have names too.
+        name, flag = (element.findtext(tag, "").strip() for tag in ("name", "difficult"))
+        if not name:
+            raise InputError(f"{file} has an object with no name.")
+        (difficult if flag.casefold() in ("1", "1.0", "true", "yes") else plain).add(name)
+    # <filename> goes stale when photos are renamed, so only its ending is trusted.
+    stated = root.findtext("filename", "").strip()
+    return file.stem + (stated[len(photo_stem(stated)) :] or ".jpg"), plain, difficult
+
+
+def _load(file: Path) -> ElementTree.Element:
+    text = read_text(file).lstrip()
+    if "<!ENTITY" in text:
+        raise InputError(f"{file} declares XML entities, which VOC's files never do.")
+    try:
+        root = ElementTree.fromstring(text)
+    except ElementTree.ParseError as error:
+        raise InputError(f"{file}: the XML is damaged or cut short ({error}).") from error
+    if root.tag != "annotation":
+        raise InputError(f"{file} is not a VOC annotation: it begins with <{root.tag}>.")
+    level = [root]
+    for _ in range(MAX_NESTING):
+        if not (level := [child for element in level for child in element]):
+            return root
+    raise InputError(f"{file} nests past the limit of {MAX_NESTING} levels.")

@@ -1,0 +1,77 @@
+"""Summarise what a reader makes of a data set."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_debias.data.checks import missing_photos, overlaps
+from lightning_debias.data.notes import collecting
+from lightning_debias.data.readers import LabelSource
+from lightning_debias.data.readers.options import ReadOptions
+from lightning_debias.data.table import LabelTable
+
+_PAIRS, _LEAST_TOGETHER, _ROWS_AT_ONCE = 10, 5, 65_536
+
+
+def inspect(path: str | Path, **options: Any) -> dict[str, Any]:
+    """Return a data set's format, classes, splits and strongest co-occurrences, as plain values.
+
+    Args:
+        path: The data set's folder, or a label file. The photos need not be there.
+        **options: Those of ``ReadOptions``.
+    """
+    with collecting() as notes:
+        source = LabelSource(path, ReadOptions(**options))
+        whole = source.read_all()
+        tables = {s: source.read(s).with_class_order(whole.classes) for s in source.splits}
+    for name in ("val", "test"):
+        if "train" in tables and name in tables:
+            notes += overlaps(tables["train"], tables[name], name)
+    return {
+        "path": str(source.path),
+        "format": source.format,
+        "classes": whole.classes,
+        "photos": len(whole),
+        "splits": {name: _counts(table) for name, table in tables.items()},
+        "cooccurrences": _strongest(whole),
+        "notes": notes,
+    }
+
+
+def _counts(table: LabelTable) -> dict[str, Any]:
+    present = table.targets == 1
+    return {
+        "photos": len(table),
+        "unlabelled": int((~present.any(dim=1)).sum()),
+        "unknown_labels": int((table.targets < 0).sum()),
+        "groups": len(set(table.groups or ()) - {""}),
+        "positives": dict(zip(table.classes, present.sum(dim=0).tolist(), strict=True)),
+        "missing_photos": [str(path) for path in missing_photos(table)],
+    }
+
+
+def _strongest(table: LabelTable) -> list[dict[str, Any]]:
+    """Return the pairs in which the context is likeliest with the class, beyond its usual rate."""
+    present = (table.targets == 1).sum(dim=0)
+    usual = present / (table.targets >= 0).sum(dim=0).clamp(min=1)
+    common = present.argsort(descending=True, stable=True)[:2000]  # Bounds the square below.
+    together, alone = torch.zeros(2, len(common), len(common))
+    for rows in table.targets[:, common].split(_ROWS_AT_ONCE):
+        together += (rows == 1).float().T @ (rows == 1).float()
+        alone += (rows == 1).float().T @ (rows == 0).float()
+    share = together / (together + alone).clamp(min=1)
+    excess = (share - usual[common]).fill_diagonal_(0) * (together >= _LEAST_TOGETHER)
+    best = excess.flatten().argsort(descending=True, stable=True)[:_PAIRS].tolist()
+    return [
+        {
+            "class": table.classes[common[b]],
+            "context": table.classes[common[c]],
+            "together": int(together[b, c]),
+            "without_context": int(alone[b, c]),
+            "share": float(share[b, c]),
+            "usual_share": float(usual[common[c]]),
+        }
+        for b, c in (divmod(place, len(common)) for place in best)
+        if excess[b, c] > 0
+    ]

@@ -1,0 +1,223 @@
+"""Every format gives back the labels that were written, and names what is wrong with a file."""
+
+import json
+import shutil
+
+import pytest
+from PIL import Image
+
+from lightning_debias import InputError, text_files
+from lightning_debias.data import read_labels
+from lightning_debias.workflows import inspect
+from tests import layouts
+from tests.layouts import STUFF, THINGS, Truth, contents, photo, put, truth
+
+TRAIN_VAL, TRAIN_TEST = ("train", "val"), ("train", "test")
+FORMATS = {
+    "cvat": ("coco", TRAIN_VAL),
+    "roboflow": ("coco", TRAIN_VAL),
+    "label_studio": ("coco", TRAIN_VAL),
+    "fiftyone": ("coco", TRAIN_VAL),
+    "voc_xml": ("voc_xml", TRAIN_VAL),
+    "yolo": ("yolo", TRAIN_VAL),
+    "ultralytics": ("yolo", TRAIN_VAL),
+    "yolo_without_yaml": ("yolo", TRAIN_VAL),
+    "nuswide": ("nuswide", TRAIN_TEST),
+    "deepfashion": ("deepfashion", ("train", "val", "test")),
+    "awa": ("awa", TRAIN_TEST),
+    "unrel": ("unrel", ("test",)),
+    "list_csv": ("table", TRAIN_VAL),
+    "nuswide_csv": ("table", TRAIN_VAL),
+    "flag_tsvs": ("table", TRAIN_VAL),
+    "json_lines": ("table", TRAIN_VAL),
+}
+COCO_STUFF = [*THINGS.values(), *STUFF.values()]
+
+
+def write(name, root, seed=0):
+    known = truth(seed, splits=FORMATS[name][1])
+    getattr(layouts, name)(root, known)
+    return known
+
+
+def assert_reads(root, known, **options):
+    for split, photos in known.splits.items():
+        table = read_labels(root, split, **options)
+        assert contents(table) == photos
+        assert [name for name in table.classes if name in known.classes] == known.classes
+        assert len(table) == len(photos)
+        assert table.targets.min() == 0
+        assert all(path.is_file() for path in table.paths)
+
+
+def snapshot(root):
+    return {path: path.stat().st_mtime_ns for path in root.rglob("*")}
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("name", FORMATS)
+def test_labels_read_back(name, seed, tmp_path):
+    known = write(name, tmp_path, seed)
+    before = snapshot(tmp_path)
+    assert_reads(tmp_path, known)
+    assert read_labels(tmp_path).classes == known.classes
+    assert inspect(tmp_path)["format"] == FORMATS[name][0]
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"unrel"}))
+def test_files_saved_on_windows(name, encoding, tmp_path):
+    known = write(name, tmp_path)
+    for file in tmp_path.rglob("*.*"):
+        if file.suffix not in (".jpg", ".png"):
+            file.write_text(file.read_text("utf-8") + "\n\n", encoding, newline="\r\n")
+            file.with_name(f"._{file.name}").write_bytes(b"\0\5\x16\7")
+    assert_reads(tmp_path, known)
+
+
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"awa"}))
+def test_the_photos_need_not_be_there(name, tmp_path):
+    known = write(name, tmp_path)
+    for file in [*tmp_path.rglob("*.jpg"), *tmp_path.rglob("*.png")]:
+        file.unlink()
+    labelled = {stem: labels for stem, labels in contents(read_labels(tmp_path)).items() if labels}
+    assert labelled == {stem: labels for _, stem, labels in known.rows() if labels}
+
+
+@pytest.mark.parametrize("year", [2014, 2017])
+@pytest.mark.parametrize("form", ["json", "grey", "palette"])
+def test_coco_stuff_joins_either_years_photos(form, year, tmp_path):
+    known = truth(classes=COCO_STUFF)
+    if form == "json":
+        layouts.stuff_json(tmp_path, known, year)
+    else:
+        layouts.stuff_maps(tmp_path, known, year, palette=form == "palette")
+    assert_reads(tmp_path, known)
+    assert len(read_labels(tmp_path).classes) == {"json": 9, "grey": 171, "palette": 97}[form]
+    assert read_labels(tmp_path, stuff=False).classes == list(THINGS.values())
+
+
+def test_maps_and_2014_photos_need_no_json(tmp_path):
+    known = truth(classes=COCO_STUFF)
+    layouts.stuff_maps(tmp_path, known)
+    for file in tmp_path.glob("annotations/*.json"):
+        file.unlink()
+    assert_reads(tmp_path, known)
+
+
+def test_a_photo_with_no_stuff_record_has_unknown_stuff(tmp_path):
+    layouts.stuff_json(tmp_path, truth(classes=COCO_STUFF))
+    (tmp_path / "annotations/stuff_val2017.json").unlink()
+    assert (read_labels(tmp_path, "val").targets == -1).sum(dim=1).tolist() == [0] * 6 + [3] * 2
+    (tmp_path / "annotations/stuff_train2017.json").unlink()
+    with pytest.raises(InputError, match="stuff is true"):
+        read_labels(tmp_path, stuff=True)
+
+
+def test_a_map_with_no_such_class(tmp_path):
+    layouts.stuff_maps(tmp_path, truth(classes=COCO_STUFF), 2017)
+    Image.new("L", (2, 2), 200).save(tmp_path / "annotations/val2017/000000000001.png")
+    with pytest.raises(InputError, match=r"000000000001\.png has the pixel value 200"):
+        read_labels(tmp_path, "val")
+
+
+@pytest.mark.parametrize(("difficult", "value"), [("unknown", -1), ("present", 1), ("absent", 0)])
+def test_a_class_is_difficult_only_if_all_its_objects_are(difficult, value, tmp_path):
+    objects = [("cat", 1), ("dog", 1), ("dog", 0)]
+    text = "".join(
+        f"<object><name>{n}</name><difficult>{d}</difficult></object>" for n, d in objects
+    )
+    put(tmp_path / "a.xml", f"<annotation><filename>old.png</filename>{text}</annotation>")
+    table = read_labels(tmp_path, difficult=difficult)
+    assert (table.paths, table.targets.tolist()) == ([tmp_path / "a.png"], [[value, 1]])
+
+
+def test_nuswides_damaged_line_is_unknown(tmp_path):
+    write("nuswide", tmp_path)
+    put(tmp_path / "Groundtruth/TrainTestLabels/Labels_dog_Train.txt", ["0"] * 7 + ["-1130179"])
+    assert read_labels(tmp_path, "train").targets[:, 2].tolist() == [0] * 7 + [-1]
+
+
+def test_deepfashion_keeps_the_250_commonest_in_train(tmp_path):
+    classes = [f"style {number}" for number in range(260)]
+    common, rare = set(classes[5:255]), {*classes[:5], *classes[255:]}
+    splits = {"train": {"a": common, "b": common | rare}, "val": {"c": rare, "d": rare}}
+    layouts.deepfashion(tmp_path, Truth(classes, splits))
+    assert read_labels(tmp_path, "val").classes == classes[5:255]
+
+
+def test_unrel_with_one_photo_of_one_object(tmp_path):
+    layouts.unrel(tmp_path, Truth([], {"test": {"1": {"traffic light"}}}))
+    assert contents(read_labels(tmp_path)) == {"1": {"traffic light"}}
+
+
+def test_yolo_names_stay_text_and_a_split_may_be_a_list(tmp_path):
+    put(tmp_path / "set.yml", ["train: all.txt", "names:", "  1: 007", "  0: no"])
+    put(tmp_path / "all.txt", "./images/a.jpg")
+    put(tmp_path / "labels/a.txt", "1 0 0 1 1")
+    photo(tmp_path / "images/a.jpg")
+    table = read_labels(tmp_path)
+    assert (table.classes, table.targets.tolist()) == (["no", "007"], [[0, 1]])
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "text", "message"),
+    [
+        ("yolo", "val/labels/*", "5 0 0 1 1", "line 1: no class has the id 5"),
+        ("yolo", "val/labels/*", "dog 0 0 1 1", "expected a class id"),
+        ("yolo", "data.yaml", "names: [a]\nnc: 2", "another number as nc"),
+        ("yolo", "data.yaml", "names: !!python/object/apply:os.getcwd [[]]", "needs names"),
+        ("yolo", "data.yaml", "names: " + "[" * 5000, "limit of 100 levels"),
+        ("voc_xml", "**/*.xml", "<annotation><object>", "cut short"),
+        ("voc_xml", "**/*.xml", '<!DOCTYPE a [<!ENTITY b "c">]><annotation></annotation>', "entit"),
+        ("voc_xml", "**/*.xml", f"<annotation>{'<a>' * 200}{'</a>' * 200}</annotation>", "limit"),
+        ("voc_xml", "**/val.txt", "nowhere", "'nowhere', with no XML"),
+        ("nuswide", "**/Labels_dog_Test.txt", "0\n1", "has 2 labels, but the list has 8"),
+        ("deepfashion", "**/list_attr_img.txt", "1\nheader\na.jpg 1 -1", "line 3: expected"),
+        ("deepfashion", "**/list_eval_partition.txt", "1\nheader\na.jpg val", "Only one of"),
+        ("awa", "**/predicate-matrix-binary.txt", "0 1", "a row for each of the 16 animals"),
+        ("awa", "**/testclasses.txt", "yeti", "'yeti'"),
+        ("unrel", "*.mat", "no matrix", "is not UnRel's"),
+        ("cvat", "**/*.json", '{"images": "annotations", "categories": ' + "[" * 10**5, "limit"),
+        ("json_lines", "**/*.jsonl", '{"a": 1}\n{"b"', "line 2: the JSON is damaged"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_damage_is_named(name, pattern, text, message, tmp_path):
+    write(name, tmp_path)
+    put(sorted(tmp_path.glob(pattern))[0], text)
+    with pytest.raises(InputError, match=message):
+        inspect(tmp_path)
+
+
+def test_brackets_in_names_are_no_nesting(tmp_path):
+    name = '\\"' + "[" * 200 + "\\"
+    file = put(tmp_path / "a.jsonl", json.dumps({"image": "a.jpg", "note": name, "labels": ["b"]}))
+    assert read_labels(file).classes == ["b"]
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with open("labels.csv", "wb") as file:
+        file.truncate(text_files.MAX_BYTES + 1)  # Sparse, so it takes no room.
+    with pytest.raises(InputError, match="limit of 4 GB"):
+        read_labels(tmp_path)
+
+
+def test_two_formats_need_a_choice(tmp_path):
+    first, second = write("yolo", tmp_path, seed=1), write("cvat", tmp_path, seed=2)
+    with pytest.raises(InputError, match=r"'coco', 'yolo'.*--data\.format"):
+        read_labels(tmp_path)
+    assert_reads(tmp_path, first, format="yolo")
+    assert_reads(tmp_path, second, format="coco")
+
+
+@pytest.mark.parametrize("name", ["cvat", "voc_xml", "nuswide", "list_csv", "ultralytics"])
+def test_photos_kept_elsewhere(name, tmp_path):
+    known = write(name, tmp_path / "labels")
+    shutil.copytree(tmp_path / "labels", tmp_path / "photos")
+    for file in [*tmp_path.glob("labels/**/*.jpg"), *tmp_path.glob("labels/**/*.png")]:
+        file.unlink()
+    table = read_labels(tmp_path / "labels", "train", images=tmp_path / "photos")
+    assert all(path.is_file() for path in table.paths)
+    assert contents(table).items() <= known.splits["train"].items()

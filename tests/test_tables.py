@@ -1,0 +1,211 @@
+"""Tables as people save them, and what is ambiguous in them."""
+
+import random
+import unicodedata
+
+import pytest
+
+from lightning_debias import InputError
+from lightning_debias.data import read_labels
+from lightning_debias.text_files import write_csv
+from lightning_debias.workflows import inspect
+from tests.layouts import contents, photo, put, truth, write_rows
+
+MARKS = [("1", "0"), ("TRUE", "FALSE"), ("yes", "No"), ("1.0", "0.0"), ("x", ""), ("1", "-1")]
+LISTS = ["|".join, ";".join, ", ".join, " | ".join, str, lambda x: str(x).replace(",", "")]
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_any_mixture_of_habits_gives_the_same_table(seed, tmp_path):
+    rng, known = random.Random(seed), truth(seed)
+    yes, no = rng.choice(MARKS)
+    join, case = rng.choice(LISTS), rng.choice([str, str.upper, str.title])
+    as_list, pad, ending = rng.random() < 0.5, rng.choice(["", " "]), rng.choice(["", ".jpg"])
+    folder = rng.choice(["", "images/", "images\\", "D:\\mine\\images\\"])
+    rows = [[case("file_name"), case("split"), *([case("labels")] if as_list else known.classes)]]
+    for split, stem, labels in known.rows():
+        marks = (
+            [join(sorted(labels))]
+            if as_list
+            else [yes if c in labels else no for c in known.classes]
+        )
+        rows.append([folder + stem + ending, case(split), *marks])
+        photo(tmp_path / f"images/{stem}.jpg")
+    order = rng.sample(range(len(rows[0])), len(rows[0]))
+    rows = [[pad + row[place] + pad for place in order] for row in rows]
+    rows.insert(rng.randrange(len(rows)), rng.choice([[], [""] * len(order)]))
+    title = rng.choice(
+        [[], [["Our labels, as of May"]], [["Photos", "", ""], ["Made", "2024"], []]]
+    )
+    write_rows(
+        tmp_path / "labels.csv",
+        title + rows,
+        rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+        delimiter=rng.choice(",;\t"),
+        lineterminator=rng.choice(["\n", "\r\n", "\r"]),
+        quoting=rng.choice([0, 1]),
+    )
+    for split, photos in known.splits.items():
+        table = read_labels(tmp_path, split)
+        assert list(contents(table).items()) == list(photos.items())
+        assert table.targets.min() == 0
+        assert sorted(table.classes) == known.classes
+        assert all(path.is_file() for path in table.paths)
+
+
+def read(text, tmp_path, name="labels.csv", **options):
+    file = put(tmp_path / name, text.replace(" / ", "\n"))
+    table = read_labels(file, **options)
+    columns = dict(zip(table.classes, table.targets.T.tolist(), strict=True))
+    return columns, " ".join(inspect(file, **options)["notes"])
+
+
+@pytest.mark.parametrize(
+    ("text", "columns", "note"),
+    [
+        ("image,a,b / 1,1,-1 / 2,-1,1", {"a": [1, 0], "b": [0, 1]}, "-1 is read as absent"),
+        (
+            "Path,Sex,Age,a,b / p/1.jpg,F,68,1.0,-1.0 / p/2.jpg,M,1,0.0,",
+            {"a": [1, 0], "b": [-1, -1]},
+            "-1 is read as unknown",
+        ),
+        ("image,a,b,c / 1,x,, / 2,,x,", {"a": [1, 0], "b": [0, 1], "c": [0, 0]}, "read as absent"),
+        ("2 / a b  / 1.jpg  1 -1 / 2.jpg -1  1", {"a": [1, 0], "b": [0, 1]}, "no cell is 0"),
+        (",image,fold,kg,a / 0,x,0,7,1 / 1,y,1,9,0", {"a": [1, 0]}, "'fold', 'kg'"),
+        ("sep=; / image;a / 1;1,0 / 2;0,0", {"a": [1, 0]}, "1 columns"),
+        ("image,a / 1,1 / 2,0 / Total,1", {"a": [1, 0]}, "is a total"),
+        ("image,a / 1,1 / image,a / 2,0", {"a": [1, 0]}, ""),
+        ('image,labels / "1" , "a, b" / 2,a', {"a": [1, 1], "b": [1, 0]}, "separated by ','"),
+        ("1.jpg,a|b / 2.jpg,b", {"a": [1, 0], "b": [1, 1]}, "'column 2'"),
+        (
+            "image,tags / 1,a b / 2,c b a / 3,c",
+            {"a": [1, 1, 0], "b": [1, 1, 0], "c": [0, 1, 1]},
+            "separated by spaces",
+        ),
+        ("image,tags / 1,10 2 / 2,2", {"2": [1, 1], "10": [1, 0]}, "separated by spaces"),
+        ("image,class / 1,hot dog / 2,dog", {"dog": [0, 1], "hot dog": [1, 0]}, "is one label"),
+        ("image,labels / 1,a b / 1,c / 2,c", {"a b": [1, 0], "c": [1, 1]}, "repeat a photo"),
+        ("image,labels / 1,No Finding / 2,a|b", {"a": [0, 1], "b": [0, 1]}, "as no label"),
+        ("image,labels / 1,none / 2,a|none", {"a": [0, 1], "none": [1, 1]}, ""),
+        ("image,labels / 1,Dog|a / 2,dog / 3,dog|", {"a": [1, 0, 0], "dog": [1, 1, 1]}, "in case"),
+        ("image,labels,ok / 1,a|b,1 / 2,a,0", {"a": [1, 1], "b": [1, 0]}, "Not labels: 'ok'"),
+        ("image;labels / 1;[0, 1] / 2;[1 1]", {"0": [0, 1], "1": [1, 1]}, "by position"),
+        ("""image;labels / 1;["it's", 'a,b']""", {"a,b": [1], "it's": [1]}, ""),
+    ],
+)
+def test_evidence_settles_it_and_is_announced(text, columns, note, tmp_path):
+    found, notes = read(text, tmp_path)
+    assert list(found.items()) == list(columns.items())
+    assert note in notes
+
+
+@pytest.mark.parametrize(
+    ("text", "option", "value", "columns"),
+    [
+        ("image,labels / 1,dining table / 2,a", "separator", "none", ["a", "dining table"]),
+        ("image,labels / 1,dining table / 2,a", "separator", "space", ["a", "dining", "table"]),
+        ("image,tags / 1,a wine glass / 2,b wine glass / 3,a b", "separator", "none", None),
+        ("image;labels / 1;a|b / 2;a,b", "separator", "|", ["a", "a,b", "b"]),
+        ("image,a,b / 1,-1,-1 / 2,0,1", "minus_one", "absent", ["a", "b"]),
+        ("image,a,b / 1,-1, / 2,1,1", "minus_one", "unknown", ["a", "b"]),
+        ("image,a,n / 1,1,0 / 2,0,1 / 3,1,2", "label_columns", ["A"], ["a"]),
+        ("image,class,a,b / 1,c,1,0 / 2,d,0,1", "label_columns", "class", ["c", "d"]),
+        ("image,labels,tags / 1,a,b", "label_columns", "tags", ["b"]),
+        ("left,right,a / 1.jpg,2.jpg,1", "image_column", "right", ["a"]),
+    ],
+)
+def test_what_is_ambiguous_names_its_option(text, option, value, columns, tmp_path):
+    with pytest.raises(InputError, match=rf"labels\.csv.*--data\.{option}"):
+        read(text, tmp_path)
+    found, _ = read(text, tmp_path, **{option: value})
+    assert list(found) == (columns or ["a b", "a wine glass", "b wine glass"])
+
+
+def test_options_override_the_evidence(tmp_path):
+    options = {"blank": "absent", "minus_one": "absent"}
+    assert read("image,a,b / 1,,-1 / 2,0,1", tmp_path, **options)[0] == {"a": [0, 0], "b": [0, 1]}
+    text = "image,labels / 1,none / 2,normal"
+    assert read(text, tmp_path, no_label=["Normal"])[0] == {"none": [1, 0]}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is empty"),
+        ("image,labels", "has no rows"),
+        ("image,labels / 1.jpg,a / 2.jpg,a,b", "line 3: found 3 cells under 2"),
+        ('image,labels,note / 1,a,"open / 2,b,c', "line 2.*quotation mark"),
+        ("image,a,b / 1,1,0 / 2,0,1 / 3,1,l", "line 4: the column 'b' has 'l'"),
+        ("image,a / 1,1 / 1,0", "line 3: '1' has other labels at.*line 2"),
+        ("image,labels / 1,a / ,b", "line 3: the photo has no name"),
+        ("image,labels,split / 1,a,train / 2,b,", "line 3: 'split' states no split"),
+        ("image,labels / 1,['a'", "line 2.*is no list"),
+        ("image,a,a / 1,1,0", "more than one column named 'a'"),
+        ("1.jpg,1,0 / 2.jpg,0,1", "Which of the columns"),
+    ],
+)
+def test_damage_is_named(text, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        read(text, tmp_path)
+
+
+def test_a_split_column_keeps_the_files_order(tmp_path):
+    file = put(tmp_path / "train.csv", "fname,labels,is_valid\n1,a,True\n2,train,False\n3,a,True")
+    names = [[p.name for p in read_labels(file, split).paths] for split in (None, "train", "valid")]
+    assert names == [["1", "2", "3"], ["2"], ["1", "3"]]
+
+
+def test_the_files_of_the_splits_are_read_as_one(tmp_path):
+    put(tmp_path / "train.csv", "Image,a,b\n1,0,1\n2,0,-1")
+    put(tmp_path / "valid.csv", "B;file;A\n-1;3;1")
+    put(tmp_path / "test.csv", "Image\n4")
+    put(tmp_path / "sample_submission.csv", "Image,a,b\n4,0.5,0.5")
+    assert list(inspect(tmp_path)["splits"]) == ["train", "val"]
+    assert read_labels(tmp_path, "val").targets.tolist() == [[1, -1]]
+    put(tmp_path / "train_old.csv", "Image,a\n1,0")
+    with pytest.raises(InputError, match="several label files"):
+        read_labels(tmp_path)
+
+
+def test_json_lines_with_a_mark_for_each_class(tmp_path):
+    text = '{"image": 7, "labels": {"a": true, "b": 0}} / {"image": 8, "labels": {"a": 0, "b": 1}}'
+    assert read(text, tmp_path, "labels.jsonl")[0] == {"a": [1, 0], "b": [0, 1]}
+
+
+def test_names_that_we_escaped_come_back(tmp_path):
+    write_csv(tmp_path / "ours.csv", [["image", "=a", "b"], ["-1.jpg", 1, 0]])
+    table = read_labels(tmp_path / "ours.csv")
+    assert (table.paths[0].name, table.classes) == ("-1.jpg", ["=a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("names", "files"),
+    [
+        (["9", "010"], ["images/009.jpg", "images/010.png"]),
+        (["a.v1", "b.JPG"], ["pics/a.v1.jpg", "pics/b.jpg"]),
+        (["café.jpg", "a%20b.jpg"], [unicodedata.normalize("NFD", "café.jpg"), "a b.jpg"]),
+        (["set/p1/a.jpg", "set/p2/a.jpg"], ["p1/a.jpg", "p2/a.jpg"]),
+        (["a.png", "b.png"], ["images_1/images/a.png", "images_2/images/b.png"]),
+    ],
+)
+def test_photos_are_found_however_they_are_spelt(names, files, tmp_path):
+    expected = [photo(tmp_path / file) for file in files]
+    write_rows(tmp_path / "labels.csv", [("image", "labels"), *((name, "a") for name in names)])
+    assert read_labels(tmp_path).paths == expected
+
+
+def test_a_namesake_never_stands_in_for_a_missing_photo(tmp_path):
+    for name in ("train/1.jpg", "train/2.png", "train/02.jpg", "val/2.jpg"):
+        photo(tmp_path / name)
+    put(tmp_path / "labels.csv", "image,labels,split\n1.jpg,a,train\n2.jpg,a,train\n2.jpg,a,val")
+    summary = inspect(tmp_path)["splits"]
+    assert summary["train"]["missing_photos"] == [str(tmp_path / "train/2.jpg")]
+    assert summary["val"]["missing_photos"] == []
+
+
+def test_photos_in_two_folders_need_a_choice(tmp_path):
+    [photo(tmp_path / name) for name in ("masks/1.png", "pics/1.png")]
+    put(tmp_path / "labels.csv", "image,labels\n1.png,a")
+    with pytest.raises(InputError, match=r"--data\.images"):
+        read_labels(tmp_path)
+    assert read_labels(tmp_path, images="pics").paths == [tmp_path / "pics/1.png"]
