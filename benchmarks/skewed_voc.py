@@ -1,4 +1,4 @@
-"""Run every method of Singh et al. on examples/skewed_voc.yaml, and print the table.
+"""Run every method on pairs on examples/skewed_voc.yaml, and print the table.
 
 Each row is `lightning fit` with that recipe and the method's overlay. Two things make it cheaper
 without changing its result: the methods of a seed resume from one plain first stage, and the
@@ -40,6 +40,8 @@ METHODS = {
     "remove_images": [],
     "decorrelation": [f"--trainer.callbacks.groups={json.dumps(GROUPS)}"],
     "split_biased": [],
+    "context_offset": [],
+    "context_offset+weighted_loss": [],
 }
 FIGURES = ("exclusive_mAP", "cooccur_mAP", "mAP", "false_alarm")
 KEEP_FIRST_STAGE = (
@@ -108,7 +110,8 @@ def main() -> None:
         plain = args.out / f"plain {seed}"
         runs["plain"].append(run(plain, args.root, seed, [KEEP_FIRST_STAGE]))
         for name in args.only:
-            options = [f"--config={EXAMPLES}/methods/{name}.yaml", *METHODS[name]]
+            options = [f"--config={EXAMPLES}/methods/{own}.yaml" for own in name.split("+")]
+            options += METHODS[name]
             if name != "split_biased":  # It trains from the start.
                 options.append(f"--ckpt_path={newest(plain, 'first_stage.ckpt')}")
             runs[name].append(run(args.out / f"{name} {seed}", args.root, seed, options))

@@ -42,6 +42,11 @@ class Preprocessing:
                 f"{self.mean} and {self.std}."
             )
 
+    @property
+    def short_side(self) -> int:
+        """The side to which a photo is scaled before it is cropped."""
+        return round(self.image_size * 256 / 224)
+
     @classmethod
     def of(cls, module: nn.Module | None) -> "Preprocessing":
         """Return what a module expects: its own statement, its timm network's, or ImageNet's."""

@@ -4,8 +4,8 @@ import codecs
 import csv
 import os
 import re
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from lightning_debias.errors import InputError
@@ -47,24 +47,36 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
     return [(number, line) for number, line in lines if line]
 
 
-def write_csv(path: Path, rows: Iterable[Sequence[str | float]]) -> None:
-    """Write UTF-8 rows as they come. An earlier file is replaced only once all are written.
-
-    Text that a spreadsheet would run as a formula gets a leading apostrophe.
-    """
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a draft beside ``path``, which replaces it only once it is written whole."""
     if path.is_dir():
-        raise InputError(f"{path} is a folder. Give the name of a CSV file.")
+        raise InputError(f"{path} is a folder. Give the name of a file.")
     draft = path.with_name(f".{path.name}.{os.getpid()}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            csv.writer(file).writerows([_as_cell(value) for value in row] for row in rows)
+        yield draft
         draft.replace(path)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from error
     finally:
         if draft.exists():
             draft.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 text."""
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def write_csv(path: Path, rows: Iterable[Sequence[str | float]]) -> None:
+    """Write UTF-8 rows as they come. Text that would be a formula gets a leading apostrophe."""
+    with (
+        replacing(path) as draft,
+        draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        csv.writer(file).writerows([_as_cell(value) for value in row] for row in rows)
 
 
 def _as_cell(value: str | float) -> str | float:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from itertools import product
 
 import torch
 
@@ -52,6 +53,11 @@ class ByHand:
         weights, given, penalty = torch.ones_like(targets), targets.clone(), 0
         if "feature_split" in methods:
             logits = self.feature_split(x, fc, logits, targets)
+        for b, c in self.pairs if "context_offset" in methods else []:
+            n = {s: len(having(self.labels, b, c, [s])) + 0.5 for s in product((1, 0), repeat=2)}
+            offset = torch.zeros_like(targets)
+            offset[targets[:, c] == 1, b] = 0.7 * math.log(n[1, 1] / n[0, 1] / (n[1, 0] / n[0, 0]))
+            logits = (logits + offset).to(logits.dtype)
         for name in methods:
             weights = weights * self.weights(name, targets)
         for b, c in self.pairs if "remove_labels" in methods else []:

@@ -13,6 +13,7 @@ from lightning_debias.callbacks import (
     BiasDiscovery,
     BiasMonitor,
     ConfounderSnapshot,
+    ContextOffset,
     FeatureSplit,
 )
 from tests.helpers import make_data, make_model, make_trainer
@@ -46,7 +47,7 @@ def run_all(root, devices):
     discovery = BiasDiscovery(1, fraction=0.48, min_exclusive=1)  # 23 images for two ranks.
     model = make_model("test_convnext", optimizer="SGD")
     data = make_data(root, batch_size=8 // devices)
-    run("singh", model, [discovery, FeatureSplit(), BiasMonitor()], data)
+    run("singh", model, [discovery, FeatureSplit(), ContextOffset(), BiasMonitor()], data)
 
     # A user's loaders: 11 training images, and a single validation image for two ranks.
     L.seed_everything(0)

@@ -15,6 +15,7 @@ from tests.helpers import make_trainer
 METHODS = {
     "feature_split": partial(cb.FeatureSplit, split="middle", alpha_min=1.5),
     "cam": partial(cb.CAMRegularizer, network="net", overlap_weight=0.5, anchor_weight=0.2),
+    "context_offset": partial(cb.ContextOffset, strength=0.7, calibrate=False),
     "weighted_loss": cb.WeightedLoss,
     "negative_penalty": cb.NegativePenalty,
     "class_balancing": cb.ClassBalancing,

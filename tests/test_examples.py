@@ -34,6 +34,7 @@ OVERLAYS = {
 }
 METHODS = {
     "feature_split": "FeatureSplit",
+    "context_offset": "ContextOffset",
     "cam": "CAMRegularizer",
     "weighted_loss": "WeightedLoss",
     "negative_penalty": "NegativePenalty",

@@ -191,6 +191,57 @@ def test_damage_is_named(name, pattern, text, message, tmp_path):
         inspect(tmp_path)
 
 
+BOX, XML = "0 0 0 1 1", "<annotation><object><name>a</name></object></annotation>"
+NAMES = "names: [a]\n"
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (
+            {
+                "d.yaml": NAMES + "Train: t\ntest: test/images",
+                "t/day/1.txt": BOX,
+                "labels/2.txt": BOX,
+            },
+            {"train": ["t/day/1.jpg"]},
+        ),
+        (
+            {"d.yaml": NAMES + "train: t.txt", "t.txt": "/me/images/1.png", "labels/1.txt": BOX},
+            {"train": ["images/1.png"]},
+        ),
+        (
+            {
+                "obj.names": "a",
+                "train.txt": "1.jpg",
+                "test.txt": "2.jpg",
+                "1.txt": BOX,
+                "2.txt": BOX,
+            },
+            {"train": ["1.jpg"], "test": ["2.jpg"]},
+        ),
+        (
+            {"classes.txt": "a", "labels/1.txt": BOX, "labels/old/2.txt": BOX},
+            {"train": ["images/1.jpg", "images/old/2.jpg"]},
+        ),
+        (
+            {"Annotations/d/1.xml": XML, "ImageSets/Main/Validation.txt": "d/1"},
+            {"val": ["JPEGImages/d/1.jpg"]},
+        ),
+    ],
+)
+def test_other_layouts_without_their_photos(files, expected, tmp_path):
+    [put(tmp_path / name, text) for name, text in files.items()]
+    found = {split: own["missing_photos"] for split, own in inspect(tmp_path)["splits"].items()}
+    assert found == {s: [str(tmp_path / name) for name in names] for s, names in expected.items()}
+
+
+def test_a_test_file_with_no_annotations_is_no_split(tmp_path):
+    layouts.coco_json(tmp_path / "train.json", {"1": {"a"}}, {1: "a"})
+    layouts.coco_json(tmp_path / "test.json", {"2": set()}, {1: "a"})
+    assert list(inspect(tmp_path)["splits"]) == ["train"]
+
+
 def test_brackets_in_names_are_no_nesting(tmp_path):
     name = '\\"' + "[" * 200 + "\\"
     file = put(tmp_path / "a.jsonl", json.dumps({"image": "a.jpg", "note": name, "labels": ["b"]}))

@@ -63,6 +63,11 @@ def test_batches_of_only_exclusive_images(method):
     assert_follows(with_callbacks(OwnFocal, [method], labels), OwnFocal, [method], labels=labels)
 
 
+def test_the_offset_combines_with_feature_split_and_weights():
+    methods = ["context_offset", "feature_split", "weighted_loss"]
+    assert_follows(with_callbacks(OwnFocal, methods), OwnFocal, methods)
+
+
 def test_methods_combine_in_any_order():
     methods = ["feature_split", "cam", "remove_labels", "class_balancing", "negative_penalty"]
     orders = [*itertools.islice(itertools.permutations(methods), 0, None, 31), methods[::-1]]

@@ -73,6 +73,20 @@ def read(text, tmp_path, name="labels.csv", **options):
         ("2 / a b  / 1.jpg  1 -1 / 2.jpg -1  1", {"a": [1, 0], "b": [0, 1]}, "no cell is 0"),
         (",image,fold,kg,a / 0,x,0,7,1 / 1,y,1,9,0", {"a": [1, 0]}, "'fold', 'kg'"),
         ("sep=; / image;a / 1;1,0 / 2;0,0", {"a": [1, 0]}, "1 columns"),
+        ("image,label,present / 1,a,1 / 1,b,0 / 2,b,1", {"a": [1, 0], "b": [0, 1]}, "only where"),
+        ("image,label1,label2 / 1,a,b / 2,b,", {"a": [1, 0], "b": [1, 1]}, ""),
+        ("image,St. A,St. B / 1,T,F", {"St. A": [1], "St. B": [0]}, ""),
+        ('image;labels / 1;c("a", "b") / 2;NA', {"a": [1, 0], "b": [1, 0]}, "as no label"),
+        (
+            'image;annotator;choice / 1;1;{"choices": ["a", "b"]} / 2;1;a',
+            {"a": [1, 1], "b": [1, 0]},
+            "Not labels: 'annotator'",
+        ),
+        (
+            "image,class / 1,red stop light / 1,stop light / 2,stop sign",
+            {"red stop light": [1, 0], "stop light": [1, 0], "stop sign": [0, 1]},
+            "is one label",
+        ),
         ("image,a / 1,1 / 2,0 / Total,1", {"a": [1, 0]}, "is a total"),
         ("image,a / 1,1 / image,a / 2,0", {"a": [1, 0]}, ""),
         ('image,labels / "1" , "a, b" / 2,a', {"a": [1, 1], "b": [1, 0]}, "separated by ','"),
@@ -165,6 +179,13 @@ def test_the_files_of_the_splits_are_read_as_one(tmp_path):
     put(tmp_path / "train_old.csv", "Image,a\n1,0")
     with pytest.raises(InputError, match="several label files"):
         read_labels(tmp_path)
+
+
+def test_a_column_divides_the_training_file_and_each_split_has_its_photos(tmp_path):
+    put(tmp_path / "train.csv", "image,labels,is_valid\n1,a,0\n2,a,1")
+    put(tmp_path / "test.csv", "image,labels\n1,a")
+    files = [photo(tmp_path / f"{name}.jpg") for name in ("train/1", "train/2", "test_images/1")]
+    assert [read_labels(tmp_path, s).paths[0] for s in ("train", "val", "test")] == files
 
 
 def test_json_lines_with_a_mark_for_each_class(tmp_path):

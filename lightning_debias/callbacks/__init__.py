@@ -2,6 +2,7 @@
 
 from lightning_debias.callbacks.base import StageCallback
 from lightning_debias.callbacks.cam import CAMRegularizer
+from lightning_debias.callbacks.context_offset import ContextOffset
 from lightning_debias.callbacks.decorrelation import AttributeDecorrelation
 from lightning_debias.callbacks.discovery import BiasDiscovery
 from lightning_debias.callbacks.ema import EMA
@@ -22,6 +23,7 @@ __all__ = [
     "CAMRegularizer",
     "ClassBalancing",
     "ConfounderSnapshot",
+    "ContextOffset",
     "DebiasMethod",
     "FeatureSplit",
     "NegativePenalty",

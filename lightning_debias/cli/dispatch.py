@@ -21,6 +21,9 @@ _COMMANDS = {
     "test": "Score a checkpoint on the test split.",
     "predict": "Score a folder of photos from a checkpoint alone.",
     "inspect": "Show what is understood of a data set's labels. It needs no photos.",
+    "audit": "Find which classes of any model lean on context, and write a report.",
+    "thresholds": "Copy a checkpoint with a threshold for each class, tuned or given.",
+    "export": "Write a checkpoint's model for timm and ONNX.",
     "voc_submission": "Write a checkpoint's scores as the PASCAL VOC server takes them.",
 }
 

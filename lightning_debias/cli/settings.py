@@ -9,7 +9,7 @@ import yaml
 from torch import Tensor
 
 from lightning_debias.errors import InputError
-from lightning_debias.models.checkpoint import Record
+from lightning_debias.models.checkpoint import Record, data_settings
 
 _NETWORK = ("backbone", "backbone_args", "head", "pretrained", "init_from")
 _FROM_THE_DATA = ("classes", "image_size")
@@ -57,7 +57,7 @@ def with_checkpoint_settings(args: list[str], checkpoint: dict[str, Any], path: 
         network.pop("head", None)
     if _holds_tensor(model.get("loss")):
         del model["loss"]  # No config can state it. The command restores it afterwards.
-    data: dict[str, Any] = next((v["settings"] for v in checkpoint.values() if _is_data(v)), {})
+    data = data_settings(checkpoint)
     if any(flag.startswith(("--data.val_split", "--data.val_fraction")) for flag in flags):
         data = data | {"val_split": None, "val_fraction": None}
     saved = Record.of(checkpoint).preprocessing
@@ -68,11 +68,6 @@ def with_checkpoint_settings(args: list[str], checkpoint: dict[str, Any], path: 
         _dump({"model": network, "data": steps}),
     ]
     return [*(f"--config={layer}" for layer in layers), *flags, f"--ckpt_path={path}"]
-
-
-def _is_data(value: object) -> bool:
-    # Lightning files a DataModule's state under its class name, which a subclass changes.
-    return isinstance(value, dict) and value.keys() == {"settings", "epoch"}
 
 
 def _holds_tensor(spec: dict[str, Any] | None) -> bool:

@@ -1,11 +1,25 @@
 """The commands that need no Trainer."""
 
 import json
+from pathlib import Path
+from typing import Any
 
 from lightning_debias.cli.parser import Parser
-from lightning_debias.data import ReadOptions
+from lightning_debias.data import MultiLabelDataModule, ReadOptions
 from lightning_debias.report.data_summary import print_data_summary
-from lightning_debias.workflows import inspect, predict, write_voc_submission
+from lightning_debias.workflows import (
+    audit_files,
+    export,
+    inspect,
+    predict,
+    set_thresholds,
+    write_voc_submission,
+)
+
+_NOT_FOR_SCORING: set[str | int] = {
+    *("root", "classes", "image_size", "augment", "resize", "mean", "std"),
+    *("skew", "keep_unknown", "generate_scenes"),
+}
 
 
 def _predict(parser: Parser, args: list[str]) -> None:
@@ -31,4 +45,44 @@ def _voc_submission(parser: Parser, args: list[str]) -> None:
     print(f"Wrote {write_voc_submission(**parser.parse_args(args).as_dict())}.")
 
 
-TOOLS = {"predict": _predict, "inspect": _inspect, "voc_submission": _voc_submission}
+def _audit(parser: Parser, args: list[str]) -> None:
+    parser.add_function_arguments(audit_files, as_group=False, skip={"data"})
+    options = _parse_with_data(parser, args)
+    print(audit_files(**options))
+    print(f"\nReport: {Path(options['out'], 'report.html')}")
+
+
+def _thresholds(parser: Parser, args: list[str]) -> None:
+    parser.add_function_arguments(set_thresholds, as_group=False, skip={"data"})
+    options = _parse_with_data(parser, args)
+    for name, value in set_thresholds(**options).items():
+        print(f"{value:.3f} {name}")
+    print(f"Wrote {options['out']}.")
+
+
+def _export(parser: Parser, args: list[str]) -> None:
+    parser.add_function_arguments(export, as_group=False)
+    for file in export(**parser.parse_args(args).as_dict()):
+        print(f"Wrote {file}.")
+
+
+def _parse_with_data(parser: Parser, args: list[str]) -> dict[str, Any]:
+    """Parse, keeping only the ``--data`` options that are given: a checkpoint has the others."""
+    parser.add_argument(
+        "--data.root", help="The data set. By default, that of the checkpoint's run."
+    )
+    parser.add_class_arguments(MultiLabelDataModule, "data", as_group=False, skip=_NOT_FOR_SCORING)
+    options: dict[str, Any] = parser.parse_args(args).as_dict()
+    flags = {arg.partition("=")[0].rstrip("+") for arg in args}
+    given = {name: value for name, value in options["data"].items() if f"--data.{name}" in flags}
+    return options | {"data": given}
+
+
+TOOLS = {
+    "predict": _predict,
+    "inspect": _inspect,
+    "audit": _audit,
+    "thresholds": _thresholds,
+    "export": _export,
+    "voc_submission": _voc_submission,
+}

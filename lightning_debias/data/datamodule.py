@@ -131,7 +131,7 @@ class MultiLabelDataModule(LightningDataModule):
             skip_unreadable=skip_unreadable and self._load is load_photo,
             skew=skew,
         )
-        self._plan = SplitPlan(source, splitting)
+        self.source, self._plan = source, SplitPlan(source, splitting)
         self.classes = self._plan.classes
         self.skew_pairs = named_pairs(skew.pairs) if skew else []
         index_pairs(self.skew_pairs, self.classes)  # Checks the names now.
@@ -153,6 +153,10 @@ class MultiLabelDataModule(LightningDataModule):
     def table(self, role: str) -> LabelTable:
         """Return the labels behind the "train", "val" or "test" loader."""
         return self._plan.table(role)
+
+    def split_of(self, role: str) -> str:
+        """Return the split that a loader's photos are from, or are held out from."""
+        return self._plan.split_of(role)
 
     @property
     def skipped(self) -> dict[str, int]:

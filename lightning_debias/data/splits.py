@@ -73,7 +73,7 @@ class SplitPlan:
         check_choice("role", role, list(self._splits))
         if role not in self._tables:
             split, options = self._splits[role], self._options
-            table = self._read(split or str(self._splits["train"]))
+            table = self._read(self.split_of(role))
             if self._val_fraction is not None and (role == "train" or split is None):
                 rest, held = table.split(self._val_fraction, options.seed)
                 table = rest if role == "train" else held
@@ -83,6 +83,10 @@ class SplitPlan:
                 table = options.skew.apply(table, options.seed)
             self._tables[role] = self._readable(table, role) if options.skip_unreadable else table
         return self._tables[role]
+
+    def split_of(self, role: str) -> str:
+        """Return the split that a role's photos are from, or are held out from."""
+        return str(self._splits[role] or self._splits["train"])
 
     def describe(self, role: str) -> str:
         """Say where a role's photos come from."""

@@ -20,7 +20,7 @@ def build_transform(preprocessing: Preprocessing, augment: Augment = "none") -> 
     """Return the function from an RGB photo to a normalised (3, S, S) tensor."""
     size = preprocessing.image_size
     mode = InterpolationMode(preprocessing.interpolation)
-    short_side = v2.Resize(round(size * 256 / 224), mode)
+    short_side = v2.Resize(preprocessing.short_side, mode)
     flip = v2.RandomHorizontalFlip()
     fitted: list[Any] = [short_side, v2.CenterCrop(size)]
     if preprocessing.resize == "squash":

@@ -12,6 +12,7 @@ import torch
 from lightning_debias.errors import InputError, describe_class_mismatch
 from lightning_debias.models.specs import Spec, plain
 from lightning_debias.preprocessing import Preprocessing
+from lightning_debias.text_files import replacing
 
 FORMAT_VERSION = 1
 _KEY = "lightning_debias"
@@ -30,6 +31,7 @@ class Record:
         preprocessing: How the model's inputs were made.
         pairs: The (biased, context) names that the run debiased or watched.
         scores: The validation scores of exactly these weights; empty if they were not validated.
+        thresholds: The probability from which each class is reported, if any were set.
     """
 
     model_class: str
@@ -40,6 +42,7 @@ class Record:
     preprocessing: Preprocessing
     pairs: list[tuple[str, str]]
     scores: dict[str, float]
+    thresholds: list[float] | None = None
 
     def add_to(self, checkpoint: dict[str, Any]) -> None:
         """Store the record in a checkpoint."""
@@ -69,6 +72,29 @@ class Record:
         steps = steps | {"mean": tuple(steps["mean"]), "std": tuple(steps["std"])}
         pairs = [(biased, context) for biased, context in fields.pop("pairs", [])]
         return cls(preprocessing=Preprocessing(**steps), pairs=pairs, **fields)
+
+
+def data_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of the run's DataModule, if it was ours."""
+    # Lightning files a DataModule's state under its class name, which a subclass changes.
+    states = (v for v in checkpoint.values() if isinstance(v, dict))
+    return next(
+        (state["settings"] for state in states if state.keys() == {"settings", "epoch"}), {}
+    )
+
+
+def check_new_file(path: str | Path) -> Path:
+    """Return the path for a new checkpoint, unless something is there."""
+    path = Path(path).expanduser()
+    if path.exists():
+        raise InputError(f"{path} exists. Give a new name as --out.")
+    return path
+
+
+def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
+    """Write a checkpoint whole, or not at all."""
+    with replacing(path) as draft, draft.open("wb") as file:
+        torch.save(checkpoint, file)
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from lightning_debias.errors import InputError
 from lightning_debias.hardware import check_device
 from lightning_debias.labels import checked_classes
+from lightning_debias.metrics.thresholds import Thresholds
 from lightning_debias.models import specs
 from lightning_debias.models.arguments import constructor_arguments, storable_arguments
 from lightning_debias.models.backbone import Backbone
@@ -56,6 +57,8 @@ class MultiLabelClassifier(SavedModule):
         warmup: The share of a one-cycle stage in which the rate rises.
         decay_epochs: Epochs of the first stage after which the rate is divided by 10.
         stages: Later stages, at each of which the optimiser and schedule start again.
+        thresholds: The probability from which a class is reported: one for all, a list, or some by
+            name. The logged scores stay at 0.5.
     """
 
     accepts_unknown_labels = True
@@ -81,10 +84,12 @@ class MultiLabelClassifier(SavedModule):
         warmup: float = 0.2,
         decay_epochs: Sequence[int] = (),
         stages: Sequence[Stage] = (),
+        thresholds: Thresholds | None = None,
     ) -> None:
         super().__init__()
         own, outermost = constructor_arguments(self)
         self.classes = checked_classes(classes)
+        self.thresholds = thresholds
         if not 0 <= warmup < 1:
             raise InputError(f"warmup is a share of the run, from 0 to below 1, but is {warmup}.")
         self.lr, self.head_lr_factor, self.weight_decay = lr, head_lr_factor, weight_decay
@@ -128,6 +133,7 @@ class MultiLabelClassifier(SavedModule):
             "image_size": self.preprocessing.image_size if donor else image_size,
             "pretrained": False,
             "init_from": None,
+            "thresholds": None,  # The record has them.
         }
         if "backbone_args" in outermost:  # Together, these two stand in for a hub's config.
             described |= {"backbone": self.backbone.name, "backbone_args": self.backbone.args}

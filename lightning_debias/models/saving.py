@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from lightning_debias.errors import InputError, describe_class_mismatch
+from lightning_debias.metrics.thresholds import Thresholds, checked_thresholds
 from lightning_debias.models import specs
 from lightning_debias.models.backbone import Backbone
 from lightning_debias.models.checkpoint import Record
@@ -49,8 +50,18 @@ class SavedModule(ScoredModule):
     def __init__(self) -> None:
         super().__init__()
         self.pairs: list[tuple[str, str]] = []
+        self._thresholds: list[float] | None = None
         self._data_choices: dict[str, Any] = {}
         self._random_state: dict[str, Tensor] = {}
+
+    @property
+    def thresholds(self) -> list[float]:
+        """The probability from which each class is reported. It is 0.5 until it is set."""
+        return checked_thresholds(self._thresholds, self.classes)
+
+    @thresholds.setter
+    def thresholds(self, given: Thresholds | None) -> None:
+        self._thresholds = None if given is None else checked_thresholds(given, self.classes)
 
     @classmethod
     def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
@@ -90,6 +101,7 @@ class SavedModule(ScoredModule):
             preprocessing=self.preprocessing,
             pairs=self.pairs,
             scores=self.validation_scores,
+            thresholds=self._thresholds,
         ).add_to(checkpoint)
         checkpoint["hyper_parameters"] = dict(self._arguments)
         checkpoint["random_state"] = random_state(self.device)
@@ -104,6 +116,7 @@ class SavedModule(ScoredModule):
         record = Record.of(checkpoint)
         record.check_classes(self.classes)
         self.pairs = record.pairs
+        self._thresholds = self._thresholds or record.thresholds
         if self._trainer is not None and self.trainer.state.fn == "fit":
             self._random_state = checkpoint.get("random_state", {})
         if record.head and self.head_spec and specs.differ(record.head, self.head_spec):

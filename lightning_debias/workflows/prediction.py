@@ -24,6 +24,7 @@ def predict(
     batch_size: int = 32,
     device: str | None = None,
     num_workers: int = 0,
+    labels: bool = False,
 ) -> int:
     """Score a folder of photos: a CSV row an image, with a probability for each class.
 
@@ -36,6 +37,7 @@ def predict(
         batch_size: Photos scored at once.
         device: Such as "cpu" or "cuda:1". By default, the first GPU if there is one.
         num_workers: Processes that decode photos.
+        labels: Add a column with the names of the classes that reach the checkpoint's thresholds.
 
     Returns:
         The number of photos scored.
@@ -45,15 +47,21 @@ def predict(
     model = load_model(ckpt_path).to(choose_device(device))
     if out.exists() and any(out.samefile(Path(p).expanduser()) for p in [ckpt_path, *paths]):
         raise InputError(f"Writing to {out} would destroy one of the inputs.")
+    if labels and "labels" in model.classes:
+        raise InputError("A class is named 'labels', so no other column can be.")
     failures: list[str] = []
+    cuts = list(zip(model.classes, model.thresholds, strict=True))
 
     def rows() -> Iterator[Sequence[str | float]]:
-        yield ["image", *model.classes]
+        yield ["image", *["labels"] * labels, *model.classes]
         for path, result in score_photos(model, paths, batch_size, num_workers):
             if isinstance(result, str):
                 failures.append(result)
-            else:  # In fp32 the sigmoid reaches 1 at a logit of 17, and the ranking would be lost.
-                yield [path.relative_to(folder).as_posix(), *result.double().sigmoid().tolist()]
+                continue
+            # In fp32 the sigmoid reaches 1 at a logit of 17, and the ranking would be lost.
+            scores = result.double().sigmoid().tolist()
+            names = [name for (name, cut), p in zip(cuts, scores, strict=True) if p >= cut]
+            yield [path.relative_to(folder).as_posix(), *["|".join(names)] * labels, *scores]
 
     write_csv(out, rows())
     scored = len(paths) - len(failures)

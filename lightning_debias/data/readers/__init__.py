@@ -36,6 +36,7 @@ _READERS: dict[Format, Callable[[Path, ReadOptions], Found | None]] = {
     "yolo": yolo.find,
     "table": sheets.find,
 }
+_ONE_OF_SEVERAL = ("list_attr_img.txt", "predicate-matrix-binary.txt", "classes.txt", "obj.names")
 _ROBOFLOW_COPY = re.compile(r"([^/]+)\.rf\.[0-9a-zA-Z]+(?:\.\w+)?$")
 
 
@@ -48,6 +49,7 @@ class LabelSource:
         if options.group_column and self.format != "table":
             raise InputError(f"{self.format} labels have no columns. Give group_pattern instead.")
         self.splits = list(self._found.splits)
+        self.coco_files = self._found.coco_files
         self._pattern = options.group_pattern
         self._tables: dict[str, LabelTable] = {}
 
@@ -75,6 +77,10 @@ class LabelSource:
 def _recognise(path: Path, options: ReadOptions) -> tuple[Format, Found]:
     if not path.exists():
         raise InputError(f"The data root {path} does not exist. Set it with --data.root.")
+    if path.name in _ONE_OF_SEVERAL:
+        path = path.parent
+    elif path.is_file() and path.parent.match(voc.LISTS):
+        path = path.parents[2]
     matches: dict[Format, Found] = {}
     for name in [options.format] if options.format else _READERS:
         if name == "coco" and "coco_maps" in matches:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
@@ -37,10 +37,12 @@ class Found:
     Attributes:
         splits: The function that reads each labelled split. All give the same classes.
         whole: Reads every photo in the files' order, where that is not split after split.
+        coco_files: The files with each split's outlines. The first lists its photos, in order.
     """
 
     splits: Mapping[str, Read]
     whole: Read | None = None
+    coco_files: Mapping[str, Sequence[Path]] = field(default_factory=dict)
 
     @classmethod
     def of_rows(cls, read: Read, rows: Mapping[str, Callable[[], Sequence[int]]]) -> "Found":
@@ -77,13 +79,18 @@ def split_name(word: str) -> str:
     return SPLIT_NAMES.get(word.casefold(), word)
 
 
+def path_splits(path: Path) -> set[str]:
+    """Return the splits that the words of a path name, as in "test_images" and "TrainSet"."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", str(path))
+    return {SPLIT_NAMES[word] for word in map(str.casefold, words) if word in SPLIT_NAMES}
+
+
 def split_of(file: Path) -> str | None:
     """Return the split that a file's name, or else its folder's, says that it holds."""
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", file.stem)
-    named = {SPLIT_NAMES[word] for word in map(str.casefold, words) if word in SPLIT_NAMES}
-    if len(named) == 1:
-        return named.pop()
-    return None if named else folder_split(file.parent)
+    if named := path_splits(Path(file.stem)):
+        return named.pop() if len(named) == 1 else None
+    inner = file.parent.name.casefold() in ("annotations", "labels")
+    return folder_split(file.parent.parent if inner else file.parent)
 
 
 def folder_split(folder: Path) -> str | None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +10,14 @@ import numpy as np
 
 from lightning_debias.data.cache import Parsed
 from lightning_debias.data.notes import announce
-from lightning_debias.data.readers.base import Found, as_table, files_by_split, find_files
+from lightning_debias.data.readers.base import (
+    Found,
+    as_table,
+    files_by_split,
+    find_files,
+    split_name,
+    split_of,
+)
 from lightning_debias.data.readers.coco_json import parse_coco
 from lightning_debias.data.readers.locate import locate
 from lightning_debias.data.readers.options import ReadOptions
@@ -28,6 +36,8 @@ def find(path: Path, options: ReadOptions) -> Found | None:
     if path.is_file():
         if path.suffix.lower() != ".json" or read_text(path).lstrip()[:1] == "[":
             return None
+        if options.stuff:
+            raise InputError("To join COCO-Stuff to COCO, give their folder as the root.")
         return _exports([path], path.parent, options)
     things, stuff = releases(path, "instances"), releases(path, "stuff")
     if options.stuff is False:
@@ -45,9 +55,10 @@ def find(path: Path, options: ReadOptions) -> Found | None:
     if extra and options.stuff is None:
         announce("COCO-Stuff's 91 classes are added. --data.stuff false leaves them out.")
     splits = things[options.choose_year(things, path)]
-    return Found(
-        {name: partial(_read, file, options, name, extra) for name, file in splits.items()}
-    )
+    for file in find_files(path, "instances_*.json", "annotations/instances_*.json"):
+        if not _RELEASE.fullmatch(file.name) and (split := split_of(file)):
+            splits.setdefault(split, file)
+    return _found(splits, options, extra)
 
 
 def releases(root: Path, kind: str) -> Releases:
@@ -55,7 +66,7 @@ def releases(root: Path, kind: str) -> Releases:
     found: Releases = {}
     for file in find_files(root, "*.json", "annotations/*.json", "*_trainval20*/*.json"):
         if (match := _RELEASE.fullmatch(file.name)) and match[1] == kind:
-            found.setdefault(int(match[3]), {})[match[2]] = file
+            found.setdefault(int(match[3]), {})[split_name(match[2])] = file
     return found
 
 
@@ -88,8 +99,21 @@ def _is_coco(file: Path) -> bool:
 def _exports(files: list[Path], root: Path, options: ReadOptions) -> Found:
     # CVAT writes instances_*.json beside files for other tasks.
     files = [file for file in files if file.name.startswith("instances_")] or files
-    splits = files_by_split(files, root)
-    return Found.united({name: partial(_read, f, options, name) for name, f in splits.items()})
+    return _found(files_by_split(files, root), options, [])
+
+
+def _found(files: dict[str, Path], options: ReadOptions, stuff: list[Path]) -> Found:
+    if len(files) > 1 and "test" in files and not parse_coco(files["test"]).targets.any():
+        announce(f"{files.pop('test')} has no annotations, so it is not read.")
+    splits = {name: partial(_read, file, options, name, stuff) for name, file in files.items()}
+    # COCO's own splits have the same classes, so one can be read without the slow other.
+    published = all(_RELEASE.fullmatch(file.name) and _is_large(file) for file in files.values())
+    found = Found(splits) if published else Found.united(splits)
+    return replace(found, coco_files={name: [file, *stuff] for name, file in files.items()})
+
+
+def _is_large(file: Path) -> bool:
+    return file.stat().st_size > 10 << 20
 
 
 def _read(file: Path, options: ReadOptions, split: str, stuff: Sequence[Path] = ()) -> LabelTable:

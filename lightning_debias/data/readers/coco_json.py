@@ -23,7 +23,7 @@ def parse_coco(file: Path) -> Parsed:
 
 
 def _parse(file: Path) -> Parsed:
-    content = load_json(file, without=_GEOMETRY)
+    content = load_json(file, _without_geometry)
     try:
         return _tabulate(_index(content))
     except InputError as error:
@@ -34,16 +34,22 @@ def _parse(file: Path) -> Parsed:
         raise InputError(f"{file} is not COCO JSON: a field has a wrong type ({error}).") from error
 
 
+def _without_geometry(record: dict[str, Any]) -> dict[str, Any]:
+    for field in _GEOMETRY:
+        record.pop(field, None)
+    return record
+
+
 def _index(content: Any) -> COCO:
     for key in ("images", "annotations", "categories"):
         if not isinstance(content, dict) or not isinstance(content.get(key), list):
             raise InputError(f"there is no {key!r} list, so this is not a labelled COCO file.")
     for record in (*content["images"], *content["categories"]):
-        record["id"] = _plain_id(record["id"])
+        record["id"] = plain_id(record["id"])
     for number, record in enumerate(content["annotations"]):
         record["id"] = number  # Some exporters leave it out, and nothing here refers to it.
-        record["image_id"] = _plain_id(record["image_id"])
-        record["category_id"] = _plain_id(record["category_id"])
+        record["image_id"] = plain_id(record["image_id"])
+        record["category_id"] = plain_id(record["category_id"])
     coco = COCO()
     coco.dataset = content
     with contextlib.redirect_stdout(io.StringIO()):
@@ -54,7 +60,7 @@ def _index(content: Any) -> COCO:
     return coco
 
 
-def _plain_id(value: Any) -> Any:
+def plain_id(value: Any) -> Any:
     """Make 7 and "7" one id. Converters write both in one file."""
     return int(value) if isinstance(value, str) and value.isdecimal() and len(value) < 20 else value
 

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,22 +20,20 @@ _STEP[list(b"[{")], _STEP[list(b"]}")] = 1, -1
 _CHUNK, _SLOW_BYTES = 1 << 22, 20 << 20
 
 
-def load_json(file: Path, without: Collection[str] = ()) -> Any:
-    """Parse a JSON file, dropping the fields ``without`` as soon as each is read."""
+def load_json(file: Path, slim: Callable[[dict[str, Any]], Any] = dict) -> Any:
+    """Parse a JSON file. ``slim`` replaces each object as soon as it is read, to save memory."""
     text = read_text(file)
     check_json_nesting(text, file)
     with progress_bar(f"Reading {file.name}", shown=len(text) > _SLOW_BYTES) as bar:
         counter, total = itertools.count(), text.count("{")
 
-        def slim(record: dict[str, Any]) -> dict[str, Any]:
-            for field in without:
-                record.pop(field, None)
+        def hook(record: dict[str, Any]) -> Any:
             if not (done := next(counter)) % 10_000:
                 bar.update(bar.task_ids[0], completed=done, total=total)
-            return record
+            return slim(record)
 
         try:
-            return json.loads(text, object_hook=slim)
+            return json.loads(text, object_hook=hook)
         except ValueError as error:
             raise InputError(f"{file}: the JSON is damaged or cut short ({error}).") from error
 

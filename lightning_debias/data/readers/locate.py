@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from lightning_debias.data.notes import announce
 from lightning_debias.data.photos import photo_stem
-from lightning_debias.data.readers.base import folder_split
+from lightning_debias.data.readers.base import path_splits
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.errors import InputError, some
 
@@ -42,6 +42,10 @@ def locate(
         root = Path(options.images)
         usual = [root, *(root / folder.name for folder in usual)]
     home = next(filter(Path.is_dir, usual), usual[0])
+    # Splits often have a 1.jpg each, so a folder named for this one comes before a general one.
+    near = _folders_below(root, depth=2) if split else ()
+    own = [folder for folder in near if path_splits(folder.relative_to(root)) == {split}]
+    usual = [usual[0], *(own if len(own) < 5 else []), *usual[1:]]
     names = [name.replace("\\", "/") for name in names]
     sample, listings = names[:: len(names) // _SAMPLE + 1], _Listings(ending)
     unplaced = (home / (name + ending) for name in names)
@@ -57,7 +61,7 @@ def locate(
         below = [
             below
             for below in _folders_below(root)
-            if not split or folder_split(below) in (None, split)
+            if not split or path_splits(below.relative_to(root)) <= {split}
         ]
         counts = {(folder, cut): hits(folder, cut) for cut in cuts for folder in below}
         best = [rule for rule, count in counts.items() if 2 * count > len(sample)]
@@ -90,12 +94,12 @@ def _scattered(
     for folder in folders:
         for key in listings.spellings(str(folder)):
             homes[key].append(folder)
-    if 2 * sum(_key(name) in homes for name in sample) <= len(sample):
+    if 2 * sum(photo_key(name) in homes for name in sample) <= len(sample):
         return None
     paths = []
     for name in names:
         found = [
-            f / actual for f in homes.get(_key(name), ()) if (actual := listings.find(f, name))
+            f / actual for f in homes.get(photo_key(name), ()) if (actual := listings.find(f, name))
         ]
         if len(found) > 1:
             raise InputError(f"{name!r} may be {some(found)}. Choose a folder with --data.images.")
@@ -108,7 +112,7 @@ def _tail(name: str, cut: int) -> str:
     return name.split("/", cut)[-1] if cut else name
 
 
-def _key(file_name: str) -> str:
+def photo_key(file_name: str) -> str:
     """Return what a file's name keeps through Windows, macOS and a spreadsheet."""
     stem = _folded(photo_stem(file_name))
     return stem.lstrip("0") if stem.isdigit() else stem
@@ -118,18 +122,18 @@ def _folded(text: str) -> str:
     return unicodedata.normalize("NFC", text).casefold()
 
 
-def _folders_below(root: Path) -> Iterator[Path]:
+def _folders_below(root: Path, depth: int = _DEPTH) -> Iterator[Path]:
     """Yield the nearest folders. The bounds matter when a label file lies in a home folder."""
     queue = deque([(root, 0)])
     for _ in range(_FOLDERS):
         if not queue:
             return
-        folder, depth = queue.popleft()
+        folder, level = queue.popleft()
         yield folder
-        if depth < _DEPTH:
+        if level < depth:
             with suppress(OSError), os.scandir(folder) as entries:
                 inner = sorted(e.name for e in entries if e.is_dir() and e.name[0] not in "._")
-                queue.extend((folder / name, depth + 1) for name in inner)
+                queue.extend((folder / name, level + 1) for name in inner)
 
 
 class _Listings:
@@ -140,13 +144,13 @@ class _Listings:
         self._folders: dict[str, dict[str, list[str]]] = {}
 
     def spellings(self, folder: str) -> dict[str, list[str]]:
-        """Return a folder's photos by their ``_key``."""
+        """Return a folder's photos by their ``photo_key``."""
         if folder not in self._folders:
             found = self._folders.setdefault(folder, {})
             with suppress(OSError, ValueError):
                 for name in sorted(os.listdir(folder)):
                     if photo_stem(name) != name:
-                        found.setdefault(_key(name), []).append(name)
+                        found.setdefault(photo_key(name), []).append(name)
         return self._folders[folder]
 
     def find(self, folder: Path, name: str) -> str | None:
@@ -155,8 +159,8 @@ class _Listings:
         listing = self.spellings(os.path.join(folder, head + slash))
         if not listing:
             return None
-        last = last if _key(last) in listing else unquote(last)
-        found = listing.get(_key(last), [])
+        last = last if photo_key(last) in listing else unquote(last)
+        found = listing.get(photo_key(last), [])
         for exact in (last, last + self._ending):
             if exact in found:
                 return head + slash + exact
@@ -165,7 +169,7 @@ class _Listings:
             found = [file for file in found if _folded(file) == _folded(last)]
         else:  # A spreadsheet drops leading zeros, but never adds any.
             exact_stems = [file for file in found if _folded(photo_stem(file)) == _folded(stem)]
-            found = exact_stems or [file for file in found if stem == str(_key(file) or 0)]
+            found = exact_stems or [file for file in found if stem == str(photo_key(file) or 0)]
         if len(found) > 1:
             raise InputError(f"{name!r} may be {some(found)}, in {folder}. Give its whole name.")
         return head + slash + found[0] if found else None

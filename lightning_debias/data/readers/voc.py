@@ -12,7 +12,7 @@ from lightning_debias.data.readers.locate import locate
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError, some
-from lightning_debias.text_files import read_lines
+from lightning_debias.text_files import read_lines, read_text
 
 LISTS = "ImageSets/Main"
 SPLITS = ("train", "val", "trainval", "test")
@@ -39,6 +39,8 @@ def find(path: Path, options: ReadOptions) -> Found | None:
 def find_release(path: Path, options: ReadOptions) -> Path | None:
     """Return the folder, such as VOC2007, that holds the lists or the annotations."""
     if (path / LISTS).is_dir():
+        if named := re.fullmatch(r"VOC(\d{4})", path.name):
+            options.choose_year([int(named[1])], path)
         return path
     releases = {
         int(match[1]): folder
@@ -51,12 +53,20 @@ def find_release(path: Path, options: ReadOptions) -> Path | None:
 
 def class_lists(release: Path) -> dict[str, dict[str, Path]]:
     """Return a release's list files by split and class."""
-    found = {split: find_files(release / LISTS, f"*_{split}.txt") for split in SPLITS}
+    found = {
+        split: list(filter(_has_flags, find_files(release / LISTS, f"*_{split}.txt")))
+        for split in SPLITS
+    }
     return {
         split: dict(sorted((file.name.removesuffix(f"_{split}.txt"), file) for file in files))
         for split, files in found.items()
         if files
     }
+
+
+def _has_flags(file: Path) -> bool:
+    """Tell a class's list from a user's own list of ids, such as ``small_train.txt``."""
+    return len(read_text(file).lstrip().partition("\n")[0].split()) != 1
 
 
 def read_ids(file: Path) -> list[str]:

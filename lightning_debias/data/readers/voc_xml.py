@@ -11,7 +11,14 @@ from lightning_debias.data.cache import Parsed, cached
 from lightning_debias.data.notes import announce
 from lightning_debias.data.photos import photo_stem
 from lightning_debias.data.readers import voc
-from lightning_debias.data.readers.base import Found, as_table, find_files, folder_split, tick
+from lightning_debias.data.readers.base import (
+    SPLIT_NAMES,
+    Found,
+    as_table,
+    find_files,
+    folder_split,
+    tick,
+)
 from lightning_debias.data.readers.documents import MAX_NESTING
 from lightning_debias.data.readers.locate import locate
 from lightning_debias.data.readers.options import ReadOptions
@@ -19,6 +26,9 @@ from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError, some
 from lightning_debias.progress import tracked
 from lightning_debias.text_files import read_text
+
+_FOLDERS = ("Annotations", "annotations", "labels")
+_SPLIT_PLACES = ("*", *(f"*/{name}" for name in _FOLDERS), *(f"{name}/*" for name in _FOLDERS))
 
 
 def find(path: Path, options: ReadOptions) -> Found | None:
@@ -28,32 +38,33 @@ def find(path: Path, options: ReadOptions) -> Found | None:
     release = voc.find_release(path, options) or path
     if options.format is None and voc.class_lists(release):
         return None  # They say the same, and are quicker.
-    for folder in (release / "Annotations", release / "annotations", release):
-        if files := _annotations(folder):
-            return _listed(folder, files, options)
-    folders = {
-        split: folder for folder in sorted(path.iterdir()) if (split := folder_split(folder))
-    }
+    named = sorted(f for place in _SPLIT_PLACES for f in release.glob(place) if f.is_dir())
     splits = {
-        split: partial(_read, folder, files, options)
-        for split, folder in folders.items()
-        if (files := _annotations(folder))
+        split: partial(_read, folder, files, options, split)
+        for folder in named
+        if (split := folder_split(folder) or folder_split(folder.parent))
+        and (files := _annotations(folder, "*.xml"))
     }
-    return Found.united(splits) if splits else None
+    if splits and not folder_split(release):
+        return Found.united(splits)
+    for name in (*_FOLDERS, ""):
+        if files := _annotations(release / name, "**/*.xml" if name else "*.xml"):
+            return _listed(release / name, files, options)
+    return None
 
 
-def _annotations(folder: Path) -> list[Path]:
-    files = find_files(folder, "*.xml")
+def _annotations(folder: Path, pattern: str) -> list[Path]:
+    files = find_files(folder, pattern)
     text = read_text(files[0]) if files else ""
     return files if "<annotation>" in text or "<annotation " in text else []
 
 
 def _listed(folder: Path, files: list[Path], options: ReadOptions) -> Found:
     """Divide a folder's files by the release's lists of ids, if it has them."""
-    rows = {file.stem: row for row, file in enumerate(files)}
+    rows = {_stem(file, folder): row for row, file in enumerate(files)}
     splits: dict[str, Callable[[], list[int]]] = {}
-    for split in voc.SPLITS:
-        if not (file := folder.parent / voc.LISTS / f"{split}.txt").is_file():
+    for file in find_files(folder.parent / voc.LISTS, "*.txt"):
+        if not (split := SPLIT_NAMES.get(file.stem.casefold())):
             continue
         ids = voc.read_ids(file)
         if not (missing := [key for key in ids if key not in rows]):
@@ -62,21 +73,25 @@ def _listed(folder: Path, files: list[Path], options: ReadOptions) -> Found:
             announce(f"The test split is not read: {len(missing):,} of its photos have no XML.")
         else:
             raise InputError(f"{file} lists {some(missing)}, with no XML in {folder}.")
-    read = cache(partial(_read, folder, files, options))
+    read = cache(partial(_read, folder, files, options, ""))
     if not splits:
         return Found({folder_split(folder) or "train": read})
     return Found(Found.of_rows(read, splits).splits)  # The folder also serves other challenges.
 
 
-def _read(folder: Path, files: list[Path], options: ReadOptions) -> LabelTable:
+def _stem(file: Path, folder: Path) -> str:
+    return file.relative_to(folder).as_posix().removesuffix(".xml")
+
+
+def _read(folder: Path, files: list[Path], options: ReadOptions, split: str) -> LabelTable:
     parsed = cached("voc_xml", files, partial(_parse, files))
     parsed.targets[parsed.targets < 0] = options.difficult_label
-    inner = folder.name.casefold() == "annotations"
-    root = folder.parent if inner else folder
-    usual = [root / "JPEGImages", root / "images"] if inner else [folder]
-    stems = [photo_stem(name) for name in parsed.names]
-    ending = parsed.names[0].removeprefix(stems[0])
-    return as_table(parsed, locate(stems, usual, root, options, folder_split(folder) or "", ending))
+    apart = [place for place in (folder, folder.parent) if place.name in _FOLDERS]
+    root = apart[0].parent if apart else folder
+    usual = [root / name for name in ("JPEGImages", "images", "data")] if apart else [folder]
+    usual += [folder.with_name("images")] if folder.with_name("images").is_dir() else []
+    stems, ending = [_stem(file, folder) for file in files], Path(parsed.names[0]).suffix
+    return as_table(parsed, locate(stems, usual, root, options, split, ending))
 
 
 def _parse(files: list[Path]) -> Parsed:

@@ -1,9 +1,8 @@
 """Tables of labels: CSV, TSV and JSON Lines, with a column of lists or a column a class."""
 
-from bisect import bisect_right
+import json
 from collections import defaultdict
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -18,19 +17,25 @@ from lightning_debias.data.readers.base import (
     folder_split,
     split_name,
 )
-from lightning_debias.data.readers.locate import locate
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.readers.sheets import headers
-from lightning_debias.data.readers.sheets.cells import Sheet, read_sheet
-from lightning_debias.data.readers.sheets.flags import NO, YES, kind_of, read_flags
-from lightning_debias.data.readers.sheets.label_lists import read_lists
-from lightning_debias.data.readers.sheets.roles import Roles, assign, image_column
+from lightning_debias.data.readers.sheets.book import LABEL_FOLDERS, Book
+from lightning_debias.data.readers.sheets.cells import read_sheet
+from lightning_debias.data.readers.sheets.flags import (
+    BLANK,
+    NO,
+    YES,
+    flag_share,
+    kind_of,
+    read_flags,
+)
+from lightning_debias.data.readers.sheets.label_lists import Hint, read_lists
+from lightning_debias.data.readers.sheets.roles import Roles, assign
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError, some
 from lightning_debias.text_files import unescape
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
-_FOLDERS = ("annotations", "labels", "anno", "metadata")
 
 
 def find(path: Path, options: ReadOptions) -> Found | None:
@@ -39,7 +44,7 @@ def find(path: Path, options: ReadOptions) -> Found | None:
     if not files:
         return None
     root = path.parent if path.is_file() else path
-    book = _Book(
+    book = Book(
         {split: read_sheet(file) for split, file in files_by_split(files, root).items()}, options
     )
     try:
@@ -52,8 +57,15 @@ def find(path: Path, options: ReadOptions) -> Found | None:
     names = [unescape(name) for name in book.columns[roles.image]]
     if "" in names:
         raise InputError(f"{book.where(names.index(''))}: the photo has no name.")
-    paths = book.locate(names, splits, options)
     groups = book.columns[roles.group] if roles.group else None
+    owners: dict[tuple[str, str], str] = {}
+    for row, group in enumerate(groups or ()):
+        if owners.setdefault((splits[row], names[row]), group) != group:
+            raise InputError(
+                f"{book.where(row)}: {names[row]!r} also has another {roles.group!r}. Give each "
+                "photo its whole path."
+            )
+    paths = book.locate(names, splits, options)
     table = LabelTable(paths, classes, torch.from_numpy(targets), groups)
     rows = _rows_by_split(book, splits, names, targets, roles.is_list)
     kept = sorted(row for own in rows.values() for row in own)
@@ -66,7 +78,7 @@ def label_files(path: Path) -> list[Path]:
     if path.is_file():
         return [path] if path.suffix.lower() in (*_SUFFIXES, ".json", ".txt") else []
     below = [f for f in (*path.glob("*"), *path.glob("*/*")) if folder_split(f) and f.is_dir()]
-    apart = [folder for folder in path.glob("*") if folder.name.casefold() in _FOLDERS]
+    apart = [folder for folder in path.glob("*") if folder.name.casefold() in LABEL_FOLDERS]
     for folders in ([path], below, apart):
         files = [
             file
@@ -79,106 +91,68 @@ def label_files(path: Path) -> list[Path]:
     return []
 
 
-class _Book:
-    """The sheets of all splits as one, so that what one shows settles the others too."""
-
-    def __init__(self, sheets: dict[str, Sheet], options: ReadOptions) -> None:
-        for split, sheet in list(sheets.items()):
-            if not sheet.lines and len(sheets) == 1:
-                raise InputError(f"{sheet.file} has no rows.")
-            bare = sum(map(any, sheet.columns.values())) < 2 and split != "train"
-            if len(sheets) > 1 and (bare or not sheet.lines):
-                announce(f"{sheet.file} has no labels, so it is not read.")
-                del sheets[split]
-        self.sheets = sheets
-        self.starts = [0, *accumulate(len(sheet.lines) for sheet in sheets.values())]
-        self.columns = next(iter(sheets.values())).columns
-        if len(sheets) > 1:
-            self._join(options)
-
-    def _join(self, options: ReadOptions) -> None:
-        sheets = list(self.sheets.values())
-        image, spelling = image_column(self.columns, options), dict[str, str]()
-        parts = []
-        for sheet in sheets:
-            own = {image_column(sheet.columns, options): image}
-            parts.append(
-                {
-                    own.get(name) or spelling.setdefault(name.casefold(), name): cells
-                    for name, cells in sheet.columns.items()
-                }
-            )
-        names = list(dict.fromkeys(name for part in parts for name in part))
-        self.columns = {name: [] for name in names}
-        for sheet, part in zip(sheets, parts, strict=True):
-            if len(part) == 1:
-                raise InputError(f"{sheet.file} has no column of labels.")
-            if not (part.keys() - {image}) & parts[0].keys():
-                raise InputError(f"{sheet.file} and {sheets[0].file} have no labels in common.")
-            if lacking := [name for name in names if name not in part]:
-                announce(f"{sheet.file} lacks the columns {some(lacking)}.")
-            # Roboflow leaves out the classes that a split never has.
-            fill = ["0" if sheet.file.name == "_classes.csv" else ""] * len(sheet.lines)
-            for name, cells in self.columns.items():
-                cells += part.get(name, fill)
-
-    def where(self, row: int) -> str:
-        """Return a row's file and line."""
-        place = bisect_right(self.starts, row) - 1
-        sheet = list(self.sheets.values())[place]
-        return f"{sheet.file}, line {sheet.lines[row - self.starts[place]]}"
-
-    def locate(self, names: list[str], splits: list[str], options: ReadOptions) -> list[Path]:
-        """Return each row's photo. The splits of one file may have a folder each."""
-        paths: dict[int, Path] = {}
-        for sheet, start in zip(self.sheets.values(), self.starts, strict=False):
-            rows = defaultdict(list)
-            for row in range(start, start + len(sheet.lines)):
-                rows[splits[row]].append(row)
-            home = sheet.file.parent
-            root = home.parent if home.name.casefold() in _FOLDERS else home
-            for split, own in rows.items():
-                inner = (split, f"images/{split}", "images", sheet.file.stem)
-                usual = [root, home, *(root / name for name in inner)]
-                found = locate([names[row] for row in own], usual, root, options, split)
-                paths.update(zip(own, found, strict=True))
-        return [paths[row] for row in range(len(names))]
-
-
-def _labels(book: _Book, roles: Roles, options: ReadOptions) -> tuple[list[str], Targets]:
+def _labels(book: Book, roles: Roles, options: ReadOptions) -> tuple[list[str], Targets]:
     if roles.is_list:
-        (header,), photos = roles.labels, book.columns[roles.image]
-        for sheet in book.sheets.values():
-            if header.casefold() not in map(str.casefold, sheet.columns):
-                raise InputError(f"{sheet.file} lacks the column {header!r}.")
-        single = headers.plain(header) in headers.SINGLE_LABEL or len(set(photos)) < len(photos)
-        classes, targets = read_lists(book.columns[header], book.where, options, single)
-        if not classes:
-            raise InputError(f"The column {header!r} holds no label.")
-        return classes, targets
+        return _lists(book, roles, options)
     targets = read_flags({name: book.columns[name] for name in roles.labels}, book.where, options)
     outer = {name.partition(".")[0] for name in roles.labels}
-    nested = len(outer) == 1 and outer != set(roles.labels)  # As in {"labels": {"dog": 1}}.
+    # As in {"labels": {"dog": 1}}.
+    nested = len(outer) == 1 and outer != set(roles.labels) and outer <= set(headers.LABELS)
     return [name.partition(".")[2] if nested else name for name in roles.labels], targets
 
 
-def _splits(book: _Book, roles: Roles) -> list[str]:
-    """Return each row's split."""
-    if roles.split is None or len(book.sheets) > 1:
-        return [split for split, sheet in book.sheets.items() for _ in sheet.lines]
+def _lists(book: Book, roles: Roles, options: ReadOptions) -> tuple[list[str], Targets]:
+    header, photos = roles.labels[0], book.columns[roles.image]
+    for split, sheet in book.sheets.items():
+        if split != "test" and header.casefold() not in map(str.casefold, sheet.columns):
+            raise InputError(f"{sheet.file} lacks the column {header!r}.")
+    cells = book.columns[header]
+    hint: Hint = "none"
+    if len(roles.labels) > 1:
+        rows = zip(*(book.columns[name] for name in roles.labels), strict=True)
+        cells = [json.dumps([c for c in row if kind_of(c) != BLANK]) for row in rows]
+    elif "." in header:
+        hint = "objects"
+    elif headers.plain(header) in headers.SINGLE_LABEL:
+        hint = "singular header"
+    distinct = len(set(photos))
+    if distinct < len(photos) and len(set(zip(photos, cells, strict=True))) > 1.05 * distinct:
+        hint = "one label" if hint != "objects" else hint
+    classes, targets = read_lists(cells, book.where, options, hint)
+    if not classes:
+        raise InputError(f"The column {header!r} holds no label.")
+    for name, marks in book.columns.items():
+        if headers.plain(name) in headers.MARK and flag_share(marks) == 1:
+            announce(f"A row's label counts only where {name!r} says that it is present.")
+            targets *= np.array([kind_of(mark) == YES for mark in marks])[:, None]
+    return classes, targets
+
+
+def _splits(book: Book, roles: Roles) -> list[str]:
+    """Return each row's split: by its column, or where a file has none, by the file."""
+    by_file = [split for split, sheet in book.sheets.items() for _ in sheet.lines]
+    if roles.split is None:
+        return by_file
     cells = book.columns[roles.split]
     meaning = {cell: split_name(cell) for cell in set(cells)}
     if sides := headers.SPLIT_FLAGS.get(headers.plain(roles.split)):
         side: dict[int | None, str] = {NO: sides[0], YES: sides[1]}
         meaning = {cell: side.get(kind_of(cell), "") for cell in meaning}
+    elif meaning.keys() <= {"0", "1", "2"} and headers.plain(roles.split) == "partition":
+        announce("The partitions 0, 1 and 2 are read as train, val and test, as CelebA has them.")
+        meaning = {"0": "train", "1": "val", "2": "test"}
     splits = [meaning[cell] for cell in cells]
+    if len(book.sheets) > 1:  # Only the training file is divided further.
+        splits = [
+            s or own if own == "train" else own for s, own in zip(splits, by_file, strict=True)
+        ]
     if "" in splits:
         raise InputError(f"{book.where(splits.index(''))}: {roles.split!r} states no split.")
     return splits
 
 
 def _rows_by_split(
-    book: _Book, splits: list[str], names: list[str], targets: Targets, is_list: bool
+    book: Book, splits: list[str], names: list[str], targets: Targets, is_list: bool
 ) -> dict[str, list[int]]:
     """Return the first row of each photo in each split, to which its other rows' labels go."""
     firsts: dict[str, dict[str, int]] = defaultdict(dict)

@@ -8,7 +8,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from lightning_debias.text_files import read_text, unescape
 
 _DELIMITERS = "\t,;| "  # In order of preference. The last stands for any run of spaces.
 _FOOTERS = ("total", "totals", "sum", "grandtotal")
+_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _SAMPLE = 60
 
 Row = tuple[int, list[str]]
@@ -44,30 +45,48 @@ class Sheet:
 def read_sheet(file: Path) -> Sheet:
     """Read a table, however it was saved."""
     if file.suffix.lower() == ".json":
-        return _from_records(file, list(enumerate(load_json(file), start=1)))
-    text = read_text(file)
+        records = load_json(file)
+        records = records if isinstance(records, list) else [None]
+        return _from_records(file, list(enumerate(records, start=1)))
     if file.suffix.lower() in (".jsonl", ".ndjson"):
-        return _from_records(file, list(_json_lines(file, text)))
-    text = re.sub(r"\Asep=.(?=\s)|\A```\w*|```\s*\Z", "", text)  # Excel's hint, or Markdown.
-    delimiter = max(_DELIMITERS, key=lambda mark: _fit(text, mark))
-    try:
-        rows = list(_rows(text, delimiter))
-    except csv.Error:
-        try:  # Spaces after a closing quote are a fault to csv, but not to a reader.
-            rows = list(_rows(re.sub(r'" +(?=[,;|\t\r\n]|\Z)', '"', text), delimiter))
-        except csv.Error as error:
-            raise InputError(f"{file}, {error}. Is a quotation mark left open?") from error
-    if not rows:
+        return _from_records(file, list(_json_lines(file, read_text(file))))
+    header, stream = stream_rows(file)
+    rows = list(stream)
+    columns = {name: [cells[place] for _, cells in rows] for place, name in enumerate(header)}
+    return Sheet(file, columns, [line for line, _ in rows])
+
+
+def stream_rows(file: Path) -> tuple[list[str], Iterator[Row]]:
+    """Return a CSV or TSV file's header, and its rows one by one, each as long as the header."""
+    text = read_text(file).rstrip("` \r\n")
+    text = re.sub(r"\A(sep=.(?=\s)|```\w*)", "", text)  # Excel's hint, or Markdown.
+    text = re.sub(r'" +(?=[,;|\t\r\n])', '"', text)  # A fault to csv, but not to a reader.
+    rows = _rows(file, text, max(_DELIMITERS, key=lambda mark: _fit(file, text, mark)))
+    if not (top := list(islice(rows, _SAMPLE))):
         raise InputError(f"{file} is empty.")
-    header, rows = _split_header(rows)
-    if rows and plain(next(filter(None, rows[-1][1]))) in _FOOTERS:
-        announce(f"Line {rows.pop()[0]} of {file.name} is a total, not a photo.")
-    return _from_rows(file, header, [row for row in rows if row[1] != header])
+    header, top = _split_header(top)
+    names = [_name(cell) or f"column {number}" for number, cell in enumerate(header, start=1)]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"{file} has more than one column named {some(repeated)}.")
+
+    def body() -> Iterator[Row]:
+        for (line, cells), (more, _) in pairwise(chain(top, rows, [(0, [])])):
+            if not more and plain(next(filter(None, cells))) in _FOOTERS:
+                announce(f"Line {line} of {file.name} is a total, not a photo.")
+            elif len(cells) > len(names):
+                raise InputError(
+                    f"{file}, line {line}: found {len(cells)} cells under {len(names)} headers. A "
+                    "list of labels that holds the delimiter must be in quotation marks."
+                )
+            elif cells != header:
+                yield line, cells + [""] * (len(names) - len(cells))
+
+    return names, body()
 
 
-def _rows(text: str, delimiter: str, strict: bool = True) -> Iterator[Row]:
+def _rows(file: Path, text: str, delimiter: str, strict: bool = True) -> Iterator[Row]:
     """Yield the rows that are not blank, without their trailing empty cells."""
-    lines = io.StringIO(text, newline="")
+    lines = (match[0] for match in _LINE.finditer(text))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
     done = 0
     try:
@@ -78,14 +97,15 @@ def _rows(text: str, delimiter: str, strict: bool = True) -> Iterator[Row]:
             if cells:
                 yield done, cells
     except csv.Error as error:
-        raise csv.Error(f"line {done + 1}: {error}") from error
+        message = f"{file}, line {done + 1}: {error}. Is a quotation mark left open?"
+        raise InputError(message) from error
 
 
-def _fit(text: str, delimiter: str) -> tuple[bool, float]:
+def _fit(file: Path, text: str, delimiter: str) -> tuple[bool, float]:
     """Rate a delimiter: does it lay bare a known header or photo names, and split most rows?"""
     try:
-        rows = [cells for _, cells in islice(_rows(text[:200_000], delimiter, False), _SAMPLE)]
-    except csv.Error:
+        rows = [cells for _, cells in islice(_rows(file, text, delimiter, False), _SAMPLE)]
+    except InputError:
         return False, 0
     wide = [cells for cells in rows if len(cells) > 1]
     named = delimiter != " " and any(map(_is_header, wide))
@@ -124,21 +144,6 @@ def _split_header(rows: list[Row]) -> tuple[list[str], list[Row]]:
     return header, rows[place + 1 :]
 
 
-def _from_rows(file: Path, header: list[str], rows: list[Row]) -> Sheet:
-    names = [_name(cell) or f"column {number}" for number, cell in enumerate(header, start=1)]
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise InputError(f"{file} has more than one column named {some(repeated)}.")
-    for line, cells in rows:
-        if len(cells) > len(names):
-            raise InputError(
-                f"{file}, line {line}: found {len(cells)} cells under {len(names)} headers. A "
-                "list of labels that holds the delimiter must be in quotation marks."
-            )
-        cells += [""] * (len(names) - len(cells))
-    columns = {name: [cells[place] for _, cells in rows] for place, name in enumerate(names)}
-    return Sheet(file, columns, [line for line, _ in rows])
-
-
 def _name(cell: str) -> str:
     return unicodedata.normalize("NFC", unescape(cell.strip()))
 
@@ -168,6 +173,8 @@ def _from_records(file: Path, records: list[tuple[int, Any]]) -> Sheet:
 def _fields(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     """Yield a record's values as cells. Nested ones get names such as ``objects.category``."""
     for key, value in record.items():
+        if isinstance(value, dict) and value.keys() == {"choices"}:
+            value = value["choices"]  # Label Studio writes one choice bare, and several so.
         if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
             keys = dict.fromkeys(key for item in value for key in item)
             value = {key: [item[key] for item in value if key in item] for key in keys}

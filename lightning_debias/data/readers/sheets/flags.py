@@ -11,14 +11,14 @@ from lightning_debias.data.readers.base import blank_targets
 from lightning_debias.data.readers.options import Meaning, ReadOptions
 from lightning_debias.errors import InputError
 
-NO, YES, _UNKNOWN, _MINUS_ONE, _BLANK = range(5)
+NO, YES, _UNKNOWN, _MINUS_ONE, BLANK = range(5)
 _WORDS = {
-    YES: "true yes y x present wahr vrai verdadero ja oui sí si ✓ ✔",
-    NO: "false no n absent falsch faux falso nein non",
+    YES: "true t yes y x present wahr vrai verdadero ja oui sí si ✓ ✔",
+    NO: "false f no n absent falsch faux falso nein non",
     _UNKNOWN: "? unknown uncertain unsure",
-    _BLANK: "nan na n/a #n/a null none - <na>",
+    BLANK: "nan na n/a #n/a null none - <na>",
 }
-_KINDS = {word: kind for kind, words in _WORDS.items() for word in words.split()} | {"": _BLANK}
+_KINDS = {word: kind for kind, words in _WORDS.items() for word in words.split()} | {"": BLANK}
 _NUMBERS = {1.0: YES, 0.0: NO, -1.0: _MINUS_ONE}
 _LABEL = {"absent": 0, "unknown": -1}
 
@@ -40,7 +40,7 @@ def flag_share(cells: Sequence[str]) -> float | None:
     kinds: Counter[int | None] = Counter()
     for cell, count in Counter(cells).items():
         kinds[kind_of(cell)] += count
-    filled = len(cells) - kinds[_BLANK]
+    filled = len(cells) - kinds[BLANK]
     return 1 - kinds[None] / filled if filled else None
 
 
@@ -59,14 +59,14 @@ def read_flags(
                 "no class, list those that are with --data.label_columns."
             )
         kinds[:, place] = np.array([kind[cell] for cell in cells])
-    counts = [int((kinds == kind).sum()) for kind in range(_BLANK + 1)]
+    counts = [int((kinds == kind).sum()) for kind in range(BLANK + 1)]
     minus_one = options.minus_one or _minus_one(counts)
     has_negatives = counts[NO] or (counts[_MINUS_ONE] and minus_one == "absent")
     blank = options.blank or ("unknown" if has_negatives else "absent")
-    if counts[_BLANK] and not options.blank:
+    if counts[BLANK] and not options.blank:
         reason = "other cells say absent" if has_negatives else "no cell says absent"
         announce(
-            f"{counts[_BLANK]:,} empty cells are read as {blank}, because {reason}. "
+            f"{counts[BLANK]:,} empty cells are read as {blank}, because {reason}. "
             "--data.blank changes that."
         )
     return np.array([0, 1, -1, _LABEL[minus_one], _LABEL[blank]], np.int8)[kinds]
@@ -77,13 +77,13 @@ def _minus_one(counts: list[int]) -> Meaning:
     if not minus:
         return "unknown"
     # Absence is the commonest label, so whichever mark stands for it should not be the rarer.
-    if not zeros and not counts[_BLANK]:
+    if not zeros and not counts[BLANK]:
         announce("-1 is read as absent, because no cell is 0. --data.minus_one changes that.")
         return "absent"
-    if zeros and minus <= zeros + counts[_BLANK]:
+    if zeros and minus <= zeros + counts[BLANK]:
         announce("-1 is read as unknown, because 0 marks absence. --data.minus_one changes that.")
         return "unknown"
     raise InputError(
         f"-1 may mean absent or unknown: {minus:,} cells are -1, {zeros:,} are 0 and "
-        f"{counts[_BLANK]:,} are empty. Give --data.minus_one absent or unknown."
+        f"{counts[BLANK]:,} are empty. Give --data.minus_one absent or unknown."
     )

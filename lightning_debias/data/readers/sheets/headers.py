@@ -6,12 +6,21 @@ import re
 IMAGE = (
     *("image", "filename", "imagepath", "filepath", "path", "imagename", "imagefile", "file"),
     *("fname", "img", "imgpath", "imgname", "imageindex", "imageid", "imgid", "photo", "picture"),
-    *("images", "photoid", "id", "name"),
+    *("images", "photoid", "imageurl", "url", "id", "name"),
 )
-SINGLE_LABEL = ("label", "class", "category", "tag", "classname", "labelname", "categoryname")
+SINGLE_LABEL = (
+    "label",
+    "class",
+    "category",
+    "tag",
+    "choice",
+    "classname",
+    "labelname",
+    "categoryname",
+)
 LABEL_LISTS = (
     *("labels", "tags", "classes", "categories", "findinglabels", "findings", "attributes"),
-    *("attributeids", "labelnames", "classnames", "targets", "objects", "genres", "keywords"),
+    *("attributeids", "labelnames", "classnames", "targets", "objects", "genres"),
 )
 LABELS = (*LABEL_LISTS, *SINGLE_LABEL, "target", "categoryid", "classid")
 SPLIT = ("split", "splitname", "subset", "partition", "evaluationstatus")
@@ -19,10 +28,14 @@ SPLIT_FLAGS = {
     "isvalid": ("train", "val"),
     "isval": ("train", "val"),
     "isvalidation": ("train", "val"),
+    "valid": ("train", "val"),
+    "istrainingimage": ("test", "train"),
     "istest": ("train", "test"),
     "istrain": ("val", "train"),
 }
 """Columns of true and false, with the split that false and true stand for."""
+MARK = ("present", "presence", "confidence", "value", "positive", "mark")
+"""Beside a row's one label, these say whether the photo has it."""
 GROUP = (
     *("patientid", "patient", "subjectid", "videoid", "video", "groupid", "sequenceid"),
     *("studyid", "caseid", "lesionid"),
@@ -30,6 +43,7 @@ GROUP = (
 _OTHER = (
     *("id", "index", "idx", "row", "fold", "kfold", "width", "height", "age", "sex", "gender"),
     *("note", "notes", "comment", "comments", "iscrowd", "weight", "followup", "total", "count"),
+    *("annotator", "annotationid", "leadtime", "project", "xmin", "ymin", "xmax", "ymax"),
 )
 
 

@@ -6,6 +6,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from itertools import pairwise
+from typing import Literal
 
 import numpy as np
 
@@ -18,27 +19,21 @@ from lightning_debias.errors import InputError, some
 from lightning_debias.text_files import unescape
 
 _NO_LABEL = (
-    "no finding",
-    "no findings",
-    "none",
-    "no label",
-    "no labels",
-    "nan",
-    "n/a",
-    "null",
-    "-",
+    *("no finding", "no findings", "none", "no label", "no labels", "-"),
+    *("nan", "na", "n/a", "#n/a", "<na>", "null", "set()", "character(0)"),
 )
 _QUOTED = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\"""")
-_LIST = re.compile(r"""\[.*\]$|[\[({]\s*['"]|\[\d+[, ]|\(\)$""", re.DOTALL)
+_LIST = re.compile(r"""\[.*\]$|[\[({]\s*['"]|\[\d+[, ]|\(\)$|c\(".*\)$""", re.DOTALL)
 _BETWEEN = re.compile(r"(?:[\s,()]|np\.str_)*")
 _NUMBER = re.compile(r"-?\d{1,18}")
 _OPTION = "Give --data.separator: a character, space, or none."
 
 Lists = dict[str, list[str]]
+Hint = Literal["one label", "singular header", "objects", "none"]
 
 
 def read_lists(
-    cells: list[str], where: Callable[[int], str], options: ReadOptions, likely_single: bool
+    cells: list[str], where: Callable[[int], str], options: ReadOptions, hint: Hint
 ) -> tuple[list[str], Targets]:
     """Return the classes, in alphabetical order, and the labels.
 
@@ -46,7 +41,7 @@ def read_lists(
         cells: The column.
         where: Gives a row's file and line.
         options: ``separator`` and ``no_label`` apply.
-        likely_single: Whether the header, or photos that recur, suggest one label to a cell.
+        hint: What the rest of the table says of the cells.
     """
     distinct = list(dict.fromkeys(cells))
     nothing = {word.casefold() for word in _NO_LABEL} if options.no_label is None else set()
@@ -60,11 +55,11 @@ def read_lists(
         elif not cell or cell.casefold() in nothing | given:
             lists[cell] = [cell]
     bare = [cell for cell in distinct if cell not in lists]
-    separator = options.separator or _separator(bare, likely_single)
+    separator = options.separator or _separator(bare, hint)
     lists |= {cell: _split(unescape(cell), separator) for cell in bare}
     place = {cell: row for row, cell in enumerate(lists)}
     rows = [place[cell] for cell in cells]
-    if (vectors := _as_vectors(lists.values())) is not None:
+    if hint != "objects" and (vectors := _as_vectors(lists.values())) is not None:
         return [str(column) for column in range(vectors.shape[1])], vectors[rows]
 
     name_of = _spellings(lists, given | _always_alone(lists, nothing))
@@ -78,6 +73,7 @@ def read_lists(
 
 def _bracketed(cell: str) -> list[str] | None:
     """Return the items of a list as JSON, Python or NumPy writes it, or None if it is not one."""
+    cell = re.sub(r'^c(?=\()|^\{\s*"choices":\s*|(?<=\])\s*\}$', "", cell)  # R; Label Studio.
     if cell[-1] not in "])}" or cell.count("[") > MAX_NESTING:
         return None
     try:
@@ -108,7 +104,7 @@ def _split(cell: str, separator: str) -> list[str]:
     return cell.split(None if separator in ("space", " ") else separator)
 
 
-def _separator(cells: list[str], likely_single: bool) -> str:
+def _separator(cells: list[str], hint: Hint) -> str:
     marks = [mark for mark in "|;,\n" if any(mark in cell for cell in cells)]
     if len(marks) > 1:
         labels = {label.strip() for cell in cells for label in cell.split(marks[0])}
@@ -121,10 +117,10 @@ def _separator(cells: list[str], likely_single: bool) -> str:
     if marks:
         announce(f"The labels in a cell are separated by {marks[0]!r}.")
         return marks[0]
-    return _spaces(cells, likely_single) if any(" " in cell for cell in cells) else "none"
+    return _spaces(cells, hint) if any(" " in cell for cell in cells) else "none"
 
 
-def _spaces(cells: list[str], likely_single: bool) -> str:
+def _spaces(cells: list[str], hint: Hint) -> str:
     """Tell "haze primary" from "dining table": separate labels meet in many combinations."""
     phrases = list({tuple(cell.split()) for cell in cells})
     uses = Counter(word for phrase in phrases for word in phrase)
@@ -137,13 +133,15 @@ def _spaces(cells: list[str], likely_single: bool) -> str:
         if count == uses[pair[0]] == uses[pair[1]] and (count > 1 or pair in long)
     )
     mixing = sum(any(uses[word] > 1 and partners[word] > 1 for word in p) for p in long)
-    lengths = {len(phrase) for phrase in phrases}
-    varied = len(lengths) > 1 and (max(lengths) > 2 or not likely_single)
-    if all(map(_NUMBER.fullmatch, uses)) or (varied and not inseparable and 2 * mixing > len(long)):
+    # Names such as "red traffic light" recombine too, but into few phrases.
+    varied = len({len(phrase) for phrase in phrases}) > 1
+    varied &= hint != "singular header" or len(phrases) > 2 * len(uses)
+    several = varied and hint != "one label" and not inseparable and 2 * mixing > len(long)
+    if several or all(map(_NUMBER.fullmatch, uses)):
         announce("The labels in a cell are separated by spaces. --data.separator changes that.")
         return "space"
     example = " ".join(min(inseparable or long))
-    if likely_single and len(phrases) <= len(uses) and 2 * mixing <= len(long):
+    if hint == "one label" or (hint == "singular header" and 2 * mixing <= len(long)):
         announce(f"A cell such as {example!r} is one label. --data.separator changes that.")
         return "none"
     raise InputError(f"Is {example!r} one label or several? The file does not show. {_OPTION}")

@@ -21,7 +21,7 @@ class Roles:
 
     Attributes:
         image: The photos' names.
-        labels: One column of lists, or a column for each class.
+        labels: Columns of lists, or a column for each class.
         is_list: Which of the two.
         split: The split, if a column states it.
         group: What must stay on one side of a held-out split, if a column states it.
@@ -50,12 +50,11 @@ def assign(columns: Columns, options: ReadOptions) -> Roles:
         group = next(iter(ids), None)
     free = {name: cells for name, cells in free.items() if name not in (split, group)}
     if labels:
-        # A lone column of 0 and 1 is one class; a lone column of anything else holds lists.
-        return Roles(
-            image, labels, len(labels) == 1 and flag_share(columns[labels[0]]) != 1, split, group
-        )
+        shares = [flag_share(columns[name]) for name in labels]
+        is_list = shares[0] != 1 if len(labels) == 1 else not any(shares)
+        return Roles(image, labels, is_list, split, group)
     labels, is_list = _labels(free)
-    source = f"the column {labels[0]!r}" if is_list else f"{len(labels)} columns, one a class"
+    source = some(labels) if is_list else f"{len(labels)} columns, one a class"
     unused = [name for name in free if name not in labels]
     rest = f" Not labels: {some(unused, 12)}. --data.label_columns changes that." if unused else ""
     announce(f"Photos are named in {image!r}, and labels are in {source}.{rest}")
@@ -111,6 +110,8 @@ def _labels(columns: Columns) -> tuple[list[str], bool]:
     shares = {n: flag_share(cells) for n, cells in columns.items() if not is_bookkeeping(n)}
     # A column with a few other values is kept, so that they are reported and not passed over.
     flags = [name for name, share in shares.items() if share is not None and share >= 0.5]
+    if len(flags) < len(shares) and all(len(set(columns[n])) == 1 < len(columns[n]) for n in flags):
+        flags = []  # Counters: a class would differ from photo to photo.
     lists = [
         name
         for name, share in shares.items()
@@ -120,6 +121,10 @@ def _labels(columns: Columns) -> tuple[list[str], bool]:
     ]
     flags = [name for name in flags if name not in lists]
     plural = [name for name in lists if plain(name.rpartition(".")[2]) in headers.LABEL_LISTS]
+    numbered = [n for n in columns if plain(n).rstrip("0123456789") in headers.SINGLE_LABEL]
+    stems = {plain(name).rstrip("0123456789") for name in numbered}
+    if len(numbered) > 1 and len(stems) == 1 and not set(numbered) & set(flags):
+        return numbered, True  # As in label1, label2 and label3.
     if len(plural) == 1 or (len(lists) == 1 and len(flags) < 2):
         return plural or lists, True
     if flags and not lists:
@@ -128,7 +133,7 @@ def _labels(columns: Columns) -> tuple[list[str], bool]:
         return [n for n, share in shares.items() if n in flags or (sparse and share is None)], False
     rest = [name for name, share in shares.items() if share is not None] or list(columns)
     if len(rest) == 1 and any(columns[rest[0]]):
-        return rest, True
+        return rest, flag_share(columns[rest[0]]) != 1
     if not any(map(any, columns.values())):
         raise InputError("There is no column of labels beside the photos' names.")
     raise InputError(

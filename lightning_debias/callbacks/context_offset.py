@@ -1,0 +1,116 @@
+"""Context offset: logit adjustment (Menon et al., ICLR 2021), conditioned on the context."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
+
+from lightning_debias.bias.groups import Groups
+from lightning_debias.bias.pairs import PairSource
+from lightning_debias.callbacks.method import DebiasMethod
+from lightning_debias.callbacks.step import Step
+from lightning_debias.distributed import sum_over_ranks
+from lightning_debias.errors import check_at_least
+from lightning_debias.models.heads import CCDHead, InterventionalHead
+
+_MEMORY, _LARGEST_MOVE = 1 - 1 / 32, 0.5  # Calibration follows about the last 32 batches.
+
+
+def log_odds_ratios(counts: Groups) -> Tensor:
+    """Return Δ for each pair: by how much its context raises the log odds of its class."""
+    cooccur, exclusive, context_only, neither = (count + 0.5 for count in counts)
+    return (cooccur / context_only).log() - (exclusive / neither).log()
+
+
+class ContextOffset(DebiasMethod):
+    """Tells the network in training what the context predicts, so that it need not learn that.
+
+    Args:
+        pairs: (biased, context) names, a CSV file or a preset.
+        strength: The share of Δ that is added. More gains out of context, and loses within it.
+        calibrate: Keep the classifier's bias where its probabilities are right without the offset.
+        **kwargs: As for ``DebiasMethod``.
+
+    Attributes:
+        shift: (M,) what calibration has added to the bias. Training takes it off again.
+    """
+
+    needs_counts = True
+    acts_on = "cooccur"
+
+    def __init__(
+        self,
+        pairs: PairSource | None = None,
+        *,
+        strength: float = 0.5,
+        calibrate: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(pairs, **kwargs)
+        check_at_least("strength", strength, 0)
+        self.strength, self.calibrate = strength, calibrate
+        self.shift, self._slope = torch.zeros(2, 0)
+        self._seen: Tensor | None = None
+        self._bias: Tensor | None = None
+
+    def prepare(self, trainer: Trainer) -> None:
+        """Find the bias, and bring a resumed run's state to the device."""
+        self._bias, device = _bias_of(self.classifier_layer(trainer)), trainer.strategy.root_device
+        self.shift, self._slope = self.shift.to(device), self._slope.to(device)
+
+    def begin(self, trainer: Trainer) -> None:
+        """Start with no shift."""
+        classes, device = len(self.class_names(trainer)), trainer.strategy.root_device
+        self.shift, self._slope = torch.zeros(2, classes, device=device)
+
+    def offsets(self, step: Step) -> Tensor:
+        """Return the (B, M) offsets. Those of a class's several contexts add up."""
+        by_pair = (
+            self.strength * log_odds_ratios(self.counts) * (step.targets[:, step.context] == 1)
+        )
+        offsets: Tensor = (
+            torch.zeros_like(step.targets).index_add_(1, step.biased, by_pair) - self.shift
+        )
+        if self.calibrate:
+            logits = step.logits.detach().float()
+            plain, trained = logits.sigmoid(), (logits + offsets).sigmoid()
+            self._seen = torch.stack([trained - plain, plain * (1 - plain)]).nansum(dim=1)
+        return offsets
+
+    @torch.no_grad()
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        """Take a Newton step towards the mean probability that the loss is fitting.
+
+        The bias and ``shift`` move together, so the logits in training stay as they were, and the
+        model can be validated, averaged or saved after any step.
+        """
+        if not (self.active and self.calibrate):
+            return
+        seen, self._seen = self._seen, None
+        shortfall, slope = sum_over_ranks(
+            self.shift.new_zeros(2, len(self.shift)) if seen is None else seen
+        )
+        self._slope = _MEMORY * self._slope + slope
+        move = (shortfall / self._slope.clamp(min=1e-6)).clamp(-_LARGEST_MOVE, _LARGEST_MOVE)
+        self.shift = self.shift + move
+        if self._bias is not None:  # Otherwise the network learns to make up for the shift.
+            self._bias += move.to(self._bias.dtype)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Add the calibration."""
+        return super().state_dict() | {"shift": self.shift, "slope": self._slope}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Continue from a checkpoint."""
+        super().load_state_dict(state_dict)
+        self.shift, self._slope = state_dict["shift"], state_dict["slope"]
+
+
+def _bias_of(layer: nn.Module) -> Tensor | None:
+    """Return the term that a classifier adds to its logits last, if it is known to have one."""
+    if isinstance(layer, nn.Sequential) and len(layer):
+        return _bias_of(layer[-1])
+    if isinstance(layer, CCDHead):
+        return layer.classifier.bias
+    return layer.bias if isinstance(layer, nn.Linear | InterventionalHead) else None

@@ -1,0 +1,124 @@
+"""A CSV file of any model's scores, and its join to the labels by photo and class name."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lightning_debias.data.readers.locate import photo_key
+from lightning_debias.data.readers.options import ReadOptions
+from lightning_debias.data.readers.sheets.cells import stream_rows
+from lightning_debias.data.readers.sheets.roles import image_column
+from lightning_debias.errors import InputError, some
+from lightning_debias.text_files import unescape
+
+ScoreKind = Literal["probabilities", "logits"]
+
+
+class ScoreFile(NamedTuple):
+    """The scores of the classes that were asked for.
+
+    Attributes:
+        names: The N photos, as the file names them.
+        classes: The K classes that it has a column for.
+        logits: (N, K), in fp64. A probability of 0 or 1 is infinite.
+        other_columns: The headers that name no class.
+    """
+
+    names: list[str]
+    classes: list[str]
+    logits: Tensor
+    other_columns: list[str]
+
+
+def read_scores(file: Path, classes: Sequence[str], kind: ScoreKind) -> ScoreFile:
+    """Read a table with a column of photo names and a column for each class, row by row."""
+    header, rows = stream_rows(file)
+    places = _class_columns(header, classes)
+    if not places:
+        raise InputError(f"No column of {file} ({some(header)}) is a class ({some(classes)}).")
+    if not (top := list(islice(rows, 50))):
+        raise InputError(f"{file} has no rows.")
+    free = {n: [c[p] for _, c in top] for p, n in enumerate(header) if p not in places.values()}
+    try:
+        image = next(iter(free)) if len(free) == 1 else image_column(free, ReadOptions())
+    except InputError:
+        raise InputError(f"{file} needs a column of photo names, headed image.") from None
+    name_at, names, values = header.index(image), [], []
+    for line, cells in chain(top, rows):
+        numbers = _numbers([cells[place] for place in places.values()])
+        valid = ~np.isnan(numbers) if kind == "logits" else (numbers >= 0) & (numbers <= 1)
+        if not valid.all():
+            name = list(places)[valid.argmin()]
+            hint = (
+                "" if np.isnan(numbers[valid.argmin()]) else " Give --score_kind logits for such."
+            )
+            raise InputError(
+                f"{file}, line {line}: {name!r} has {cells[places[name]]!r}, which is not one of "
+                f"the {kind} that were expected.{hint}"
+            )
+        names.append(unescape(cells[name_at]))
+        values.append(numbers)
+    scores = torch.from_numpy(np.stack(values))
+    others = [name for name in free if name not in (image, "labels")]
+    return ScoreFile(names, list(places), scores if kind == "logits" else scores.logit_(), others)
+
+
+def match_photos(names: Sequence[str], paths: Sequence[Path], file: Path) -> dict[int, int]:
+    """Return the row in ``names`` of each row of ``paths`` that has one.
+
+    Photos are compared by file name, and by as many of their folders as it takes to tell them
+    apart. Where that matches more, endings, case and leading zeros are ignored.
+    """
+    own = [tuple(filter(None, name.replace("\\", "/").split("/"))) or ("",) for name in names]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"{file} has more than one row for {some(repeated)}.")
+    parts, spellings = [path.parts for path in paths], (str, photo_key)
+    tries = [found for spell in spellings if (found := _match(own, parts, spell)) is not None]
+    if not tries:
+        raise InputError(
+            f"Several labelled photos have a name that {file} gives without its folder. Give "
+            "--split, or name the photos with their folders."
+        )
+    if not (best := max(tries, key=len)):
+        raise InputError(f"No photo in {file} ({some(names, 2)}) is labelled ({some(paths, 2)}).")
+    return best
+
+
+def _match(
+    names: list[tuple[str, ...]], paths: list[tuple[str, ...]], spell: Callable[[str], str]
+) -> dict[int, int] | None:
+    """Return the matches at the least depth that leaves no doubt, or None if there is none."""
+    sides = [[(*parts[:-1], spell(parts[-1])) for parts in side] for side in (names, paths)]
+    for depth in range(1, max(map(len, names)) + 1):
+        scored, labelled = ([parts[-depth:] for parts in side] for side in sides)
+        rows, uses = {tail: row for row, tail in enumerate(scored)}, Counter(labelled)
+        if len(rows) == len(scored) and all(uses[tail] < 2 for tail in rows):
+            return {row: rows[tail] for row, tail in enumerate(labelled) if tail in rows}
+    return None
+
+
+def _class_columns(header: list[str], classes: Sequence[str]) -> dict[str, int]:
+    exact = {name: place for place, name in enumerate(header)}
+    loose = {name.casefold(): place for name, place in exact.items() if name not in classes}
+    found = {name: exact.get(name, loose.pop(name.casefold(), None)) for name in classes}
+    return {name: place for name, place in found.items() if place is not None}
+
+
+def _numbers(cells: list[str]) -> NDArray[np.float64]:
+    """Return the cells' values, with NaN for what is no number."""
+    with suppress(ValueError):
+        return np.array(cells, np.float64)
+    numbers = np.full(len(cells), np.nan)
+    for place, cell in enumerate(cells):
+        with suppress(ValueError):
+            text = unescape(cell).replace(",", ".").replace("\N{MINUS SIGN}", "-")
+            numbers[place] = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    return numbers

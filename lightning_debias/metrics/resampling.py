@@ -1,0 +1,118 @@
+"""Figures under many weightings of the images at once, for bootstrap intervals.
+
+Weights are (N, R) arrays: how often each of N images is drawn in each of R resamples.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
+
+Array = NDArray[np.floating]
+Mask = NDArray[np.bool_]
+Figures = Callable[[Array], Mapping[str, Array]]
+
+_AT_ONCE = 100
+
+
+class Contest:
+    """Some images that should score high, ranked against some that should not."""
+
+    def __init__(self, scores: Array, positive: Mask, negative: Mask) -> None:
+        # All that matters of a negative is which positives it lies between, or ties with.
+        levels = np.unique(scores[positive])
+        low = np.searchsorted(levels, scores, "left")
+        high = np.searchsorted(levels, scores, "right")
+        self._positives = _summing(low, positive, len(levels))
+        self._negatives = _summing(low + high, negative, 2 * len(levels) + 1)
+
+    def __call__(self, weights: Array) -> dict[str, Array]:
+        """Return the (R,) ``AP`` and ``AUROC``, as scikit-learn gives them with sample weights."""
+        hits, negatives = self._positives @ weights, self._negatives @ weights
+        at_least = negatives[::-1].cumsum(axis=0)[::-1]
+        ahead, found = at_least[1::2], hits[::-1].cumsum(axis=0)[::-1]
+        total = hits.sum(axis=0)
+        precise = hits * found / np.maximum(found + ahead, 1)
+        losses = hits * (ahead - negatives[1::2] / 2)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return {
+                "AP": precise.sum(axis=0, dtype=float) / total,
+                "AUROC": 1 - losses.sum(axis=0, dtype=float) / total / at_least[0],
+            }
+
+
+def pair_figures(
+    logits: Array, biased: NDArray[np.int8], context: NDArray[np.int8], threshold: float
+) -> Figures:
+    """Return the function that gives a pair's figures. docs/audit.md defines them.
+
+    Args:
+        logits: The biased class's (N,) logits.
+        biased: Its labels.
+        context: The context's labels.
+        threshold: The logit from which the class is reported.
+    """
+    present, absent, fires = biased == 1, biased == 0, logits >= threshold
+    found = {"exclusive": present & (context == 0), "cooccur": present & (context == 1)}
+    lacking = {"context_only": absent & (context == 1), "neither": absent & (context == 0)}
+    contests = {name: Contest(logits, group, absent) for name, group in found.items()}
+    contests |= {name: Contest(logits, present, group) for name, group in lacking.items()}
+    groups = np.stack([*found.values(), *lacking.values()])
+    counts = csr_array(np.vstack([groups & fires, groups]), dtype=np.float32)
+    rates = ("exclusive_recall", "cooccur_recall", "false_alarm", "false_alarm_neither")
+
+    def figures(weights: Array) -> dict[str, Array]:
+        results = {name: contest(weights) for name, contest in contests.items()}
+        fired, sizes = np.split((counts @ weights).astype(float), 2)
+        with np.errstate(invalid="ignore"):
+            shares = dict(zip(rates, fired / sizes, strict=True))
+        precision = {f"{name}_AP": results[name]["AP"] for name in found}
+        return precision | {f"{name}_AUROC": own["AUROC"] for name, own in results.items()} | shares
+
+    return figures
+
+
+def resample(
+    measures: Sequence[Figures], images: int, resamples: int, seed: int = 0
+) -> list[dict[str, Array]]:
+    """Return each measure's figures: first on the images as they are, then on each resample.
+
+    The same seed draws the same resamples, so the difference of two models' figures is paired.
+    """
+    parts = [
+        [measure(weights) for measure in measures] for weights in _draws(images, resamples, seed)
+    ]
+    return [
+        {name: np.concatenate([part[name] for part in own]) for name in own[0]}
+        for own in zip(*parts, strict=True)
+    ]
+
+
+def mean_of(series: Sequence[Array]) -> Array:
+    """Return the mean over pairs or classes in each resample, without the undefined ones."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)
+        return np.asarray(np.nanmean(series, axis=0))
+
+
+def interval(series: Array) -> list[float]:
+    """Return the 95% percentile interval of a figure from ``resample``."""
+    drawn = series[1:][~np.isnan(series[1:])]
+    return list(map(float, np.percentile(drawn, [2.5, 97.5]))) if len(drawn) else [np.nan] * 2
+
+
+def _summing(bins: NDArray[np.intp], members: Mask, size: int) -> csr_array:
+    """Return the matrix that adds up the members' weights in each bin."""
+    rows = np.flatnonzero(members)
+    return csr_array((np.ones(len(rows), np.float32), (bins[rows], rows)), (size, len(members)))
+
+
+def _draws(images: int, resamples: int, seed: int) -> Iterator[Array]:
+    yield np.ones((images, 1), np.float32)
+    rng = np.random.default_rng(seed)
+    for start in range(0, resamples, _AT_ONCE):
+        draws = (rng.integers(images, size=images) for _ in range(min(_AT_ONCE, resamples - start)))
+        counts = np.array([np.bincount(draw, minlength=images) for draw in draws], np.float32)
+        yield np.ascontiguousarray(counts.T)

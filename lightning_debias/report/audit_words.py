@@ -1,0 +1,129 @@
+"""An audit's summary, for someone who has read neither paper."""
+
+import shlex
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lightning_debias.errors import some
+
+Figures = Mapping[str, Any]
+_IN_A_TERMINAL = 8
+_ADVISED = {"ContextOffset": "context_offset", "WeightedLoss": "weighted_loss"}
+
+
+class Origin(NamedTuple):
+    """The files of an audit, as far as it had any.
+
+    Attributes:
+        config: The config of the run that trained it.
+        methods: The names of the callbacks that the run had.
+        flags: The options that name the model and the images.
+    """
+
+    config: str | None = None
+    methods: Collection[str] = ()
+    flags: Sequence[str] = ()
+
+
+def verdict(pair: Figures) -> str:
+    """Name a pair's faults, or say why it has none."""
+    if pair["faults"]:
+        return " and ".join(pair["faults"]).replace("_", " ").capitalize()
+    return "Too few images" if pair["too_few"] else "No fault shown"
+
+
+def headline(metrics: Figures) -> str:
+    """Say in a line whether the model has the problem."""
+    count = len({pair["biased"] for pair in metrics["pairs"] if pair["faults"]})
+    if count:
+        return f"{count} {'class leans' if count == 1 else 'classes lean'} on context"
+    unjudged = all(p is None for pair in metrics["pairs"] for p in pair["p_values"].values())
+    if not metrics["tests"] or (unjudged and not metrics["searched"]):
+        return "There are too few images to judge"
+    return "No class is shown to lean on context"
+
+
+def sentences(pair: Figures) -> list[str]:
+    """Say what each of a pair's faults costs."""
+    b, c = f"“{pair['biased']}”", f"“{pair['context']}”"
+    said = {
+        "misses": lambda: (
+            f"{b} is missed without {c}. The model finds {pair['cooccur_recall_at_5']:.0%} of them "
+            f"with it, but {pair['exclusive_recall_at_5']:.0%} without."
+        ),
+        "false_alarms": lambda: (
+            f"{b} is imagined beside {c}. The model wrongly reports it in "
+            f"{pair['false_alarm_at_80']:.0%} of photos with {c}, against "
+            f"{pair['false_alarm_neither_at_80']:.0%} of others."
+        ),
+    }
+    return [said[fault]() for fault in pair["faults"]]
+
+
+def comparison(metrics: Figures) -> list[str]:
+    """Say how the second model differs from the first, and whether that may be chance."""
+    subjects = {
+        "exclusive_mAP": "Out of context, precision (exclusive mAP)",
+        "cooccur_mAP": "In context, precision (co-occur mAP)",
+        "false_alarm": "The rate of false alarms beside the context",
+        "mAP": "Over all classes, mAP",
+    }
+    after, lines = metrics["after"], []
+    for key, subject in subjects.items() if after else ():
+        change, (low, high) = after["differences"][key], after["differences"]["intervals"][key]
+        if change is not None and low is not None:
+            lines.append(
+                f"{subject} goes from {100 * metrics[key]:.1f} to {100 * after[key]:.1f}: "
+                f"{100 * change:+.1f} points ({100 * low:+.1f} to {100 * high:+.1f})"
+                + (", which may be chance." if low <= 0 <= high else ".")
+            )
+    return lines
+
+
+def next_steps(metrics: Figures, origin: Origin, pairs_file: Path) -> list[tuple[str, str]]:
+    """Return what to do about the faults: each step in words, and as a command or code."""
+    if metrics["after"] or not any(pair["faults"] for pair in metrics["pairs"]):
+        return []
+    pairs = str(pairs_file)
+    check = (
+        "Look at each pair's photos below. If the worst mistakes are wrong labels, mend those "
+        f"first. Delete from {pairs_file.name} any pair whose context you want the model to use."
+    )
+    fix = (
+        "Train again with the context offset and the weighted loss. Expect a gain out of context, "
+        "and a smaller loss within it."
+    )
+    if origin.config:
+        overlays = [
+            f"examples/methods/{file}.yaml"
+            for name, file in _ADVISED.items()
+            if name not in origin.methods
+        ]
+        configs = [part for file in (origin.config, *overlays) for part in ("--config", file)]
+        train = shlex.join(["lightning", "fit", *configs, "--pairs", pairs])
+    else:
+        fix += " With PyTorch Lightning, add two callbacks, and name your last layer:"
+        train = (
+            "from lightning_debias.callbacks import ContextOffset, WeightedLoss\n\n"
+            f"offset = ContextOffset({pairs!r}, classes=CLASS_NAMES, classifier='net.fc')\n"
+            "Trainer(callbacks=[offset, WeightedLoss()]).fit(module, loader)"
+        )
+    compare = f"audit(model, loader, CLASS_NAMES, after=new_model, pairs={pairs!r}, out='after')"
+    if origin.flags:
+        again = ["--pairs", pairs, "--out", f"{pairs_file.parent}_after", "--after"]
+        new = "NEW.csv" if "--scores" in origin.flags else "NEW.ckpt"
+        compare = shlex.join(["lightning", "audit", *origin.flags, *again, new])
+    return [(check, ""), (fix, train), ("Put the new model beside this one:", compare)]
+
+
+def summary_text(metrics: Figures) -> str:
+    """Return the summary for a terminal."""
+    faults = [line for pair in metrics["pairs"] for line in sentences(pair)]
+    lines = [f"{headline(metrics)}, on {metrics['images']:,} photos."]
+    lines += [f"- {line}" for line in faults[:_IN_A_TERMINAL]]
+    if len(faults) > _IN_A_TERMINAL:
+        lines.append(f"- And {len(faults) - _IN_A_TERMINAL} more.")
+    lines += comparison(metrics)
+    lines += [f"{kind}, left out: {some(names)}." for kind, names in metrics["unmatched"].items()]
+    return "\n".join([*metrics["notes"], *lines])

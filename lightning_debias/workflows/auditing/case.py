@@ -1,0 +1,73 @@
+"""What an audit is about: labelled images, and the scores of one model or two."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from PIL import Image
+from torch import Tensor
+
+Outlines = Callable[[int, str, str], Image.Image | None]
+"""Gives a row's masks of two classes, as the red and green of one picture."""
+
+
+@dataclass(frozen=True)
+class Viewer:
+    """A look inside a model.
+
+    Attributes:
+        maps: Gives the (B, H, W) activation maps, by title, of some rows and a class.
+        view: Gives a row's image as the model sees it.
+        frame: Resizes and crops any picture as the model's inputs are, to (3, S, S) in [0, 1].
+    """
+
+    maps: Callable[[Sequence[int], str], dict[str, Tensor]]
+    view: Callable[[int], Image.Image]
+    frame: Callable[[Image.Image], Tensor] | None = None
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One model's part.
+
+    Attributes:
+        name: What the report calls it.
+        logits: (N, M), in the case's rows and classes.
+        thresholds: The probability from which each class is reported.
+        pairs: Those that it was trained on.
+        viewer: If the model itself is at hand.
+    """
+
+    name: str
+    logits: Tensor
+    thresholds: list[float]
+    pairs: Sequence[tuple[str, str]] = ()
+    viewer: Viewer | None = None
+
+
+@dataclass(frozen=True)
+class Case:
+    """N images and M classes, all of which every model has scored.
+
+    Attributes:
+        classes: The class names.
+        targets: (N, M) labels.
+        names: What the report calls each image.
+        models: The model, and then its successor if there is one.
+        photo: Gives a row's image, or None if it cannot be had.
+        source: Says where the images are from.
+        train_targets: The training labels, if they are at hand.
+        outlines: Prepares to give the masks of these rows, if the labels have any.
+        unmatched: What was left out, under a description of each kind.
+        notes: What else the reader should know.
+    """
+
+    classes: list[str]
+    targets: Tensor
+    names: list[str]
+    models: list[Scored]
+    photo: Callable[[int], Image.Image | None]
+    source: str
+    train_targets: Tensor | None = None
+    outlines: Callable[[Sequence[int]], Outlines] | None = None
+    unmatched: dict[str, list[str]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)

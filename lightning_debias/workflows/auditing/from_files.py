@@ -1,0 +1,176 @@
+"""Assemble an audit's case from checkpoints or score files, and labels."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from lightning_debias.data import LabelTable
+from lightning_debias.data.dataset import PhotoDataset
+from lightning_debias.data.notes import announce
+from lightning_debias.data.photos import UnreadablePhotoError, load_photo
+from lightning_debias.data.readers import LabelSource
+from lightning_debias.data.readers.coco_json import parse_coco
+from lightning_debias.data.regions import Regions
+from lightning_debias.data.score_files import ScoreKind, match_photos, read_scores
+from lightning_debias.data.transforms import build_transform
+from lightning_debias.errors import InputError
+from lightning_debias.metrics.thresholds import Thresholds, checked_thresholds
+from lightning_debias.models.checkpoint import read_checkpoint
+from lightning_debias.models.classifier import MultiLabelClassifier
+from lightning_debias.models.loading import load_model
+from lightning_debias.models.saliency import evidence_maps
+from lightning_debias.report.pictures import as_picture
+from lightning_debias.workflows.auditing.case import Case, Outlines, Scored, Viewer
+from lightning_debias.workflows.saved_data import logits_of
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A checkpoint's or a file's scores, before they are cut to what all models share.
+
+    Attributes:
+        file: Where they are from.
+        rows: The row of ``logits`` for each row of the labels that has one.
+        classes: The columns of ``logits``.
+        logits: The scores.
+        strangers: Its photos and classes that have no labels.
+        model: The checkpoint's model.
+        is_object: Feature split's mask, if the checkpoint has one.
+    """
+
+    file: Path
+    rows: dict[int, int]
+    classes: list[str]
+    logits: Tensor
+    strangers: tuple[list[str], list[str]]
+    model: MultiLabelClassifier | None = None
+    is_object: Tensor | None = None
+
+
+def from_score_file(file: Path, table: LabelTable, kind: ScoreKind) -> Scores:
+    """Join a file's scores to the labels."""
+    read = read_scores(file, table.classes, kind)
+    rows = match_photos(read.names, table.paths, file)
+    used = set(rows.values())
+    photos = [name for row, name in enumerate(read.names) if row not in used]
+    return Scores(file, rows, read.classes, read.logits, (photos, read.other_columns))
+
+
+def from_checkpoint(file: Path, table: LabelTable, device: torch.device, **loading: Any) -> Scores:
+    """Score the labels' photos."""
+    model = load_model(file).to(device)
+    photos = PhotoDataset(table, build_transform(model.preprocessing))
+    logits = logits_of(model, DataLoader(photos, **loading))
+    states = read_checkpoint(file).get("callbacks", {}).values()
+    is_object = next((state["is_object"] for state in states if "is_object" in state), None)
+    strangers = [name for name in model.classes if name not in table.classes]
+    rows = {row: row for row in range(len(table))}
+    return Scores(file, rows, model.classes, logits, ([], strangers), model, is_object)
+
+
+def assemble(
+    source: LabelSource,
+    split: str | None,
+    table: LabelTable,
+    scores: list[Scores],
+    thresholds: Thresholds | None,
+) -> Case:
+    """Keep the photos and classes that the labels and all the scores have, and list the others.
+
+    Args:
+        source: The data set.
+        split: The split that ``table`` is from, or None if it is all.
+        table: The labels.
+        scores: Of the model, and of its successor if there is one.
+        thresholds: In place of the checkpoints'.
+    """
+    rows = [row for row in range(len(table)) if all(row in own.rows for own in scores)]
+    classes = [name for name in table.classes if all(name in own.classes for own in scores)]
+    if not rows or not classes:
+        raise InputError("The labels and the scores have no photos, or no classes, in common.")
+    kept = table.select(torch.tensor(rows)).with_classes(classes)
+    paths = set(kept.paths)
+    if split is None:  # Other splits' photos are then no surprise.
+        holders = [name for name in source.splits if paths <= set(source.read(name).paths)]
+        split = min(holders, key=lambda name: len(source.read(name)), default=None)
+    expected = (
+        source.read(split).paths if split and len(table) > len(source.read(split)) else table.paths
+    )
+    unmatched = {
+        "Labelled photos with no scores": [_name(p, source) for p in expected if p not in paths],
+        "Scored photos with no labels": [name for own in scores for name in own.strangers[0]],
+        "Labelled classes with no scores": [name for name in table.classes if name not in classes],
+        "Scored classes with no labels": [name for own in scores for name in own.strangers[1]],
+    }
+    train = None
+    if "train" in source.splits:
+        with suppress(InputError):  # An audit does not need the training labels.
+            train = source.read("train").with_classes(classes)
+    if train and len(source.splits) > 1 and scores[0].model is None and paths & set(train.paths):
+        announce("Some photos are from the train split. A model's faults are smaller on those.")
+
+    def photo(row: int) -> Image.Image | None:
+        with suppress(UnreadablePhotoError):
+            return load_photo(kept.paths[row])
+        return None
+
+    has_outlines = split is not None and split in source.coco_files
+    return Case(
+        classes=classes,
+        targets=kept.targets,
+        names=[_name(path, source) for path in kept.paths],
+        models=[_scored(own, rows, kept, thresholds) for own in scores],
+        photo=photo,
+        source=f"{source.path.name} ({split})" if split else source.path.name,
+        train_targets=train.targets if train else None,
+        outlines=partial(_outlines, source, str(split), kept.paths) if has_outlines else None,
+        unmatched={kind: list(dict.fromkeys(names)) for kind, names in unmatched.items() if names},
+    )
+
+
+def _name(path: Path, source: LabelSource) -> str:
+    root = source.path.parent if source.path.suffix else source.path
+    return path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name
+
+
+def _scored(own: Scores, rows: list[int], table: LabelTable, given: Thresholds | None) -> Scored:
+    columns, model = [own.classes.index(name) for name in table.classes], own.model
+    logits = own.logits[[own.rows[row] for row in rows]][:, columns]
+    stated = model.thresholds if model and given is None else checked_thresholds(given, own.classes)
+    thresholds = [stated[column] for column in columns]
+    if model is None:
+        return Scored(own.file.name, logits, thresholds)
+    prepare = build_transform(model.preprocessing)
+    frame = build_transform(replace(model.preprocessing, mean=(0, 0, 0), std=(1, 1, 1)))
+
+    def maps(rows: Sequence[int], name: str) -> dict[str, Tensor]:
+        images = torch.stack([prepare(load_photo(table.paths[row])) for row in rows])
+        column = model.classes.index(name)
+        return evidence_maps(model, images.to(model.device), column, is_object=own.is_object)
+
+    viewer = Viewer(maps, lambda row: as_picture(frame(load_photo(table.paths[row]))), frame)
+    return Scored(own.file.name, logits, thresholds, model.pairs, viewer)
+
+
+def _outlines(source: LabelSource, split: str, paths: list[Path], rows: Sequence[int]) -> Outlines:
+    files = source.coco_files[split]
+    ids = dict(zip(source.read(split).paths, parse_coco(files[0]).ids, strict=True))
+    regions = Regions(files, {paths[row]: ids[paths[row]] for row in rows})
+
+    def outlines(row: int, *names: str) -> Image.Image | None:
+        size = load_photo(paths[row]).size
+        own, other = (regions.mask(paths[row], name, size) for name in names)
+        if own is None or other is None:
+            return None
+        return Image.fromarray(np.stack([own, other, own * 0], axis=2) * np.uint8(255))
+
+    return outlines

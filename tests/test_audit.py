@@ -1,0 +1,262 @@
+"""``lightning audit`` and its report."""
+
+import html
+import json
+import random
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+from playwright.sync_api import sync_playwright
+from pycocotools import mask as rle
+from sklearn.metrics import average_precision_score
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_debias import CCDHead, InputError, audit, predict
+from lightning_debias.bias import read_pairs
+from lightning_debias.cli import main
+from lightning_debias.data import write_scenes
+from lightning_debias.data.regions import Regions
+from lightning_debias.models.saliency import evidence_maps
+from lightning_debias.text_files import write_csv
+from lightning_debias.workflows import audit_files
+from tests.helpers import EXAMPLES, QUIET, make_model, read_csv, run_cli, save
+from tests.layouts import photo, put, write_rows
+from tests.test_audit_figures import skewed
+
+NAMES = ['<img src=x onerror="window.ran=1">', "=1+1", "c&d", "{{ 7 * 7 }}"]
+
+
+@pytest.fixture
+def files(tmp_path):
+    """Labels, and scores in another order, in which the first class leans on the second."""
+    logits, labels = skewed(0, images=600, classes=4)
+    logits[:, 0] += 2 * labels[:, 1]
+    names = [f"'<b>{row}.jpg" for row in range(600)]
+    write_csv(
+        Path("labels.csv"),
+        [["image", *NAMES], *([n, *map(int, x)] for n, x in zip(names, labels, strict=True))],
+    )
+    rows = [
+        [*own[::-1], f"C:\\photos\\{n}"]
+        for n, own in zip(names, 1 / (1 + np.exp(-logits)), strict=True)
+    ]
+    random.Random(0).shuffle(rows)
+    write_rows(Path("scores.csv"), [[*NAMES[::-1], "Image"], *rows], "utf-16", delimiter=";")
+    photo(tmp_path / names[np.where(labels[:, 0] & ~labels[:, 1], logits[:, 0], 99).argmin()])
+    return logits, labels
+
+
+def metrics(folder="out"):
+    return json.loads(Path(folder, "metrics.json").read_text(), parse_constant=pytest.fail)
+
+
+def test_scores_join_by_name(files, capsys):
+    logits, labels = files
+    run_cli("audit --scores scores.csv --labels labels.csv --out out --resamples 50")
+    assert read_pairs("out/pairs.csv") == [(NAMES[0], NAMES[1])]
+    assert read_csv("out/pairs.csv")[0]["context"] == "'=1+1"
+    rows = ~(labels[:, 0] & labels[:, 1])
+    expected = average_precision_score(labels[rows, 0], logits[rows, 0])
+    assert metrics()["exclusive_mAP"] == pytest.approx(expected)
+    assert metrics()["mAP"] == pytest.approx(average_precision_score(labels, logits))
+    assert metrics()["unmatched"] == {}
+    assert "1 class leans on context" in capsys.readouterr().out
+
+
+def test_what_does_not_match_is_listed(capsys):
+    put(
+        Path("labels.csv"),
+        "image,labels,split\n1.jpg,a|b,val\n2.jpg,c,val\n3.jpg,a,val\n4.jpg,a,train",
+    )
+    put(Path("scores.csv"), "id,A,b,yak\n1,0.9,0.8,0\n2,10%,0.2,0\n9,0,1,0")
+    run_cli("audit --scores scores.csv --labels labels.csv --out out")
+    assert list(metrics()["unmatched"].values()) == [["3.jpg"], ["9"], ["c"], ["yak"]]
+    assert (metrics()["images"], metrics()["mAP"]) == (2, 1)
+    assert "too few images" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("scores", "options", "message"),
+    [
+        ("image,a\nval/1.jpg,2.5", {}, "line 2: 'a' has '2.5'.*--score_kind logits"),
+        ("image,a\nval/1.jpg,", {"score_kind": "logits"}, "line 2: 'a' has ''"),
+        ("image,a\n1.jpg,0.5", {}, "Give --split"),
+        ("image,a\n1.jpg,0.5\n1.jpg,0.4", {"split": "val"}, "more than one row for '1.jpg'"),
+        ("image,a\n7.jpg,0.5", {}, "No photo in"),
+        ("image,0,1\n1.jpg,0.5,0.5", {}, "No column of"),
+        ("a,b\n0.5,0.5", {}, "needs a column of photo names"),
+        ("image,a,b\nval/1.jpg,0,0", {"pairs": [("a", "B")]}, "Did you mean 'b'"),
+        ("image,a,b\nval/1.jpg,0,0", {"thresholds": [0.5]}, "1 thresholds for 2 classes"),
+        ("image,a\n1.jpg,0.5", {"ckpt_path": "x"}, "or else"),
+        ("image,a\n1.jpg,0.5", {"out": "scores.csv"}, "is a file"),
+    ],
+)
+def test_bad_input(scores, options, message):
+    put(Path("labels.csv"), "image,labels,split\ntrain/1.jpg,a|b,train\nval/1.jpg,a,val")
+    put(Path("scores.csv"), scores)
+    with pytest.raises(InputError, match=message):
+        audit_files(**{"out": "out", "scores": "scores.csv", "labels": "labels.csv"} | options)
+    assert not Path("out").exists()
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
+def test_the_page_in_a_browser(files):
+    pairs = [(NAMES[0], NAMES[1]), (NAMES[2], NAMES[3]), (NAMES[1], NAMES[2]), (NAMES[3], NAMES[0])]
+    audit_files("out", scores="scores.csv", labels="labels.csv", pairs=pairs, after="scores.csv")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page, requests, errors = browser.new_page(offline=True), [], []
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.goto(address := Path("out/report.html").absolute().as_uri())
+        assert f"“{NAMES[0]}” is missed without “=1+1”" in page.inner_text("#summary")
+        assert "'<b>" in page.inner_text("#pair-1")
+        assert page.evaluate("[window.ran, [...document.images].map(i => i.naturalWidth > 0)]") == [
+            None,
+            [True],
+        ]
+
+        counts = sorted(pair["counts"]["exclusive"] for pair in metrics()["pairs"])
+        for expected in (counts, counts[::-1]):
+            page.get_by_role("button", name="Class only").click()
+            cells = page.locator("#pairs tbody tr > :nth-child(6)").all()
+            assert [int(cell.get_attribute("data-value")) for cell in cells] == expected
+        page.click("#pairs a[href='#pair-4']")
+        assert page.is_visible("#pair-4 svg >> nth=0")
+        for width in (1280, 360):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert (requests, errors) == ([address], [])
+
+
+def test_the_reports_own_commands_fix_the_model():
+    write_scenes("data/scenes", train=1200, val=300)
+    run_cli(f"fit --config {EXAMPLES}/singh_scenes.yaml --trainer.callbacks [] {QUIET}")
+    first = "lightning_logs/version_0/checkpoints/best.ckpt"
+    run_cli(f"audit --ckpt_path {first} --out out --resamples 50 --k 2")
+    assert set(read_pairs("out/pairs.csv")) == {("ring", "square"), ("star", "triangle")}
+    page = Path("out/report.html").read_text(encoding="utf-8")
+    assert "<small>CAM</small>" in page
+
+    fit, again = (
+        shlex.split(html.unescape(line))[1:] for line in re.findall("<pre>(.*)</pre>", page)
+    )
+    main(fit)
+    main([*again[:-1], first.replace("_0", "_1")])
+    change = metrics("out_after")["after"]["differences"]
+    assert change["intervals"]["exclusive_AUROC"][0] > 0
+
+
+def test_a_checkpoint_and_its_predictions_agree(trained, scenes):
+    checkpoint = trained / "checkpoints/last.ckpt"
+    predict(checkpoint, scenes / "val2017", "scores.csv", labels=True)
+    options = {"pairs": [("ring", "square")], "resamples": 10}
+    result = audit_files("out", checkpoint, after="scores.csv", **options).metrics
+    assert result["after"]["differences"]["mAP"] == pytest.approx(0, abs=1e-6)
+    logged = [row["val/mAP"] for row in read_csv(trained / "metrics.csv") if row["val/mAP"]]
+    assert result["mAP"] == pytest.approx(float(logged[-1]))
+    assert "<small>Grad-CAM</small>" in Path("out/report.html").read_text(encoding="utf-8")
+
+
+def test_feature_split_gets_both_halves_maps(scenes):
+    run_cli(
+        f"fit --config {EXAMPLES}/singh_scenes.yaml --config {EXAMPLES}/methods/feature_split.yaml",
+        f"--data.root {scenes} --pairs [[ring,square]] {QUIET}",
+    )
+    result = audit_files("out", "lightning_logs/version_0/checkpoints/last.ckpt", resamples=10, k=1)
+    titles = [title for title, _ in result.exhibits["pairs"][0]["misses"][0]["pictures"]]
+    assert titles == ["Photo", "CAM", "W_o", "W_s"]
+
+
+def test_the_share_of_a_map_on_each_region(scenes, monkeypatch):
+    """With a map that is lit exactly on the square."""
+    content = json.loads((scenes / "annotations/instances_val2017.json").read_text())
+    boxes = {(a["image_id"], a["category_id"]): a["bbox"] for a in content["annotations"]}
+    both = [image for image in range(21) if (image, 1) in boxes and (image, 5) in boxes]
+    queue = iter(both)
+
+    def lit(model, images, column, is_object):
+        maps = torch.zeros(len(images), 64, 64)
+        for own in maps:
+            x, y, width, height = boxes[next(queue), 1]
+            own[y : y + height, x : x + width] = 1
+        return {"CAM": maps}
+
+    monkeypatch.setattr("lightning_debias.workflows.auditing.from_files.evidence_maps", lit)
+    options = {"pairs": [("ring", "square")], "examples": 0, "resamples": 1}
+    result = audit_files("out", save(make_model(image_size=64)), labels=scenes, **options)
+    areas = [np.mean([boxes[image, key][2] ** 2 / 64**2 for image in both]) for key in (5, 1)]
+    assert list(result.metrics["pairs"][0]["map_share"].values()) == pytest.approx(
+        [0, 1, *areas, len(both)]
+    )
+
+
+@pytest.mark.parametrize("form", ["polygon", "plain", "compressed"])
+def test_a_mask_is_used_in_place_of_its_box(form):
+    mask = np.zeros((6, 8), np.uint8, order="F")
+    mask[:, 2:4] = 1
+    outline = {
+        "polygon": [[2, 0, 4, 0, 4, 6, 2, 6]],
+        "plain": {"size": [6, 8], "counts": [12, 12, 24]},
+        "compressed": {"size": [6, 8], "counts": rle.encode(mask)["counts"].decode()},
+    }[form]
+    record = {"image_id": 3, "category_id": 1, "bbox": [0, 0, 8, 6], "segmentation": outline}
+    content = {"images": [], "annotations": [record], "categories": [{"id": 1, "name": "a"}]}
+    regions = Regions([put(Path("a.json"), json.dumps(content))], {Path("a.jpg"): "3"})
+    assert np.array_equal(regions.mask(Path("a.jpg"), "a", (8, 6)), mask)
+
+
+SWIN = {"embed_dim": 4, "depths": [1, 1], "num_heads": [1, 1], "window_size": 2}
+
+
+@pytest.mark.parametrize(
+    ("backbone", "args"),
+    [("test_resnet", {}), ("swin_tiny_patch4_window7_224", SWIN), ("test_vit", {})],
+)
+def test_a_linear_head_gives_cam(backbone, args):
+    model = make_model(backbone, image_size=64, backbone_args=args).eval().requires_grad_(False)
+    images, is_object = torch.randn(2, 3, 64, 64), torch.rand(model.head.in_features) < 0.5
+    features = model.backbone.as_map(model.backbone(images)[1])
+    expected = (features * model.head.weight[3, :, None, None]).sum(dim=1)
+    maps = evidence_maps(model, images, 3, is_object=is_object)
+    torch.testing.assert_close(
+        [maps["CAM"], maps["W_o"] + maps["W_s"]], [expected] * 2, atol=1e-4, rtol=1e-3
+    )
+
+
+def test_ccd_gives_grad_cam():
+    model, images = make_model(head=CCDHead).eval(), torch.randn(1, 3, 64, 64)
+    features = model.backbone(images)[1].detach().requires_grad_()
+    model.head(features.mean(dim=(2, 3)))[0, 1].backward()
+    expected = (features * features.grad.sum(dim=(2, 3), keepdim=True)).sum(dim=1).detach()
+    torch.testing.assert_close(
+        evidence_maps(model, images, 1)["Grad-CAM"], expected, atol=1e-3, rtol=1e-3
+    )
+
+
+def test_any_module_with_a_shuffled_loader_is_left_as_it_was():
+    network = nn.Sequential(timm.create_model("test_resnet", num_classes=2), nn.Sigmoid())
+    images, labels = torch.randn(40, 3, 64, 64), torch.randint(2, (40, 2))
+    loader = DataLoader(TensorDataset(labels, images), 16, shuffle=True)
+    state = torch.get_rng_state()
+    options = {"inputs": 1, "targets": 0, "score_kind": "probabilities", "pairs": [("a", "b")]}
+    result = audit(network, loader, ["a", "b"], out="out", **options)
+    assert network.training
+    assert torch.get_rng_state().equal(state)
+    assert all(p.grad is None for p in network.parameters())
+    scores = network.eval()(images).detach()
+    assert result.metrics["mAP"] == pytest.approx(average_precision_score(labels, scores))
+
+    exclusive = (labels[:, 0] == 1) & (labels[:, 1] == 0)
+    worst = images[exclusive][scores[exclusive, 0].argmin()]
+    alone = audit(network, [(torch.tensor([[1, 0]]), worst[None])], ["a", "b"], **options)
+    shown = [own.exhibits["pairs"][0]["misses"][0]["pictures"] for own in (result, alone)]
+    assert shown[0][0] == shown[1][0]
+    assert shown[0][1][0] == "Grad-CAM"

@@ -1,0 +1,156 @@
+"""An audit's verdicts on planted faults, and its figures against scikit-learn and SciPy."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import mannwhitneyu, norm
+from sklearn.metrics import average_precision_score, precision_recall_curve, roc_auc_score
+
+from lightning_debias import audit
+from lightning_debias.bias.faults import weigh_evidence
+from lightning_debias.metrics.resampling import pair_figures
+from lightning_debias.metrics.thresholds import best_f1_thresholds
+
+
+def skewed(seed, images=3000, classes=12):
+    """Each even class nearly always has the next as its context. The scorer ignores context."""
+    rng = np.random.default_rng(seed)
+    labels = rng.random((images, classes)) < 0.15
+    labels[:, 1::2] = rng.random((images, classes // 2)) < np.where(labels[:, ::2], 0.9, 0.3)
+    return 2.5 * labels - 1.5 + rng.normal(size=labels.shape), labels
+
+
+def run(scores, labels, after=None, **options):
+    """The "images" are the scores themselves, of one model or two."""
+    width = labels.shape[1]
+    inputs = torch.tensor(scores if after is None else np.hstack([scores, after]))
+    first, second = torch.nn.Identity(), torch.nn.Identity()
+    first.forward, second.forward = (lambda x: x[:, :width]), (lambda x: x[:, width:])
+    options = {"resamples": 20, "examples": 0, "after": None if after is None else second} | options
+    return audit(first, [(inputs, torch.tensor(labels))], list(map(str, range(width))), **options)
+
+
+def faults(result):
+    return {
+        (p["biased"], p["context"]): p["faults"] for p in result.metrics["pairs"] if p["faults"]
+    }
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_planted_faults_are_found_and_told_apart(seed):
+    scores, labels = skewed(seed)
+    for biased in (0, 4):
+        scores[labels[:, biased] & ~labels[:, biased + 1], biased] -= 1.5
+    for biased in (2, 4):
+        scores[~labels[:, biased] & labels[:, biased + 1], biased] += 1.5
+    result = run(scores, labels)
+    assert faults(result) == {
+        ("0", "1"): ["misses"],
+        ("2", "3"): ["false_alarms"],
+        ("4", "5"): ["misses", "false_alarms"],
+    }
+    assert sorted(result.pairs) == sorted(faults(result))
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("form", [lambda s: s, lambda s: (s > 0.5) * 1.0], ids=["smooth", "tied"])
+def test_a_fair_scorer_is_not_accused_however_many_pairs(form, seed):
+    scores, labels = skewed(seed, images=1500, classes=100)
+    result = run(form(scores), labels, min_cooccurrence=0)
+    assert result.metrics["tests"] > 19_000
+    assert result.pairs == list(faults(result)) == []
+    given = run(form(scores), labels, pairs=[("0", "1")])
+    assert given.metrics["exclusive_mAP"] < given.metrics["cooccur_mAP"] - 0.1  # By size alone.
+    assert faults(given) == {}
+
+
+def test_a_shift_that_costs_nothing_is_no_fault():
+    scores, labels = skewed(0)
+    scores[:, 0] += 20 * labels[:, 0] + 2 * labels[:, 1]
+    assert faults(run(scores, labels)) == {}
+
+
+def test_too_few_images_are_marked_and_not_judged():
+    scores, labels = skewed(0, images=200)
+    scores[labels[:, 0] & ~labels[:, 1], 0] = -9
+    result = run(scores, labels, pairs=[("0", "1")])
+    (pair,) = result.metrics["pairs"]
+    assert (pair["faults"], pair["too_few"], pair["p_values"]["misses"]) == (
+        [],
+        ["exclusive"],
+        None,
+    )
+    assert result.pairs == [("0", "1")]
+
+
+def test_the_evidence_is_mann_and_whitneys():
+    scores, labels = skewed(1, images=500)
+    evidence = weigh_evidence(torch.tensor(scores), torch.tensor(labels).char(), 2)
+    for fault, side in (("misses", labels[:, 0]), ("false_alarms", ~labels[:, 0])):
+        groups = [side & labels[:, 3], side & ~labels[:, 3]]
+        test = mannwhitneyu(*(scores[g, 0] for g in groups), False, "greater", method="asymptotic")
+        assert norm.sf(evidence[fault].z_scores[0, 3]) == pytest.approx(test.pvalue)
+        with_it, without = (roc_auc_score(side[g | ~side], scores[g | ~side, 0]) for g in groups)
+        assert evidence[fault].gaps[0, 3] == pytest.approx(with_it - without)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_resampled_figures_with_ties_and_unknown_labels(seed):
+    rng = np.random.default_rng(seed)
+    b, c = rng.choice([1, 0, -1], (2, 200), p=[0.4, 0.5, 0.1])
+    scores = (b + rng.normal(size=200)).round(seed % 2)
+    weights = rng.poisson(size=(200, 3)).astype(np.float32)
+    found = pair_figures(scores, b, c, 1.0)(weights)
+    subsets = {
+        "exclusive": (b == 0) | (b == 1) & (c == 0),
+        "cooccur": (b == 0) | (b == 1) & (c == 1),
+        "context_only": (b == 1) | (b == 0) & (c == 1),
+        "neither": (b == 1) | (b == 0) & (c == 0),
+    }
+    for draw, own in enumerate(weights.T):
+        for name, rows in subsets.items():
+            for figure, oracle in (("AUROC", roc_auc_score), ("AP", average_precision_score)):
+                if f"{name}_{figure}" in found:
+                    expected = oracle(b[rows], scores[rows], sample_weight=own[rows])
+                    assert found[f"{name}_{figure}"][draw] == pytest.approx(expected, abs=1e-6)
+        rows = (b == 0) & (c == 1)
+        alarms = np.average(scores[rows] >= 1, weights=own[rows])
+        assert found["false_alarm"][draw] == pytest.approx(alarms)
+
+
+def test_intervals_cover_the_true_auroc():
+    truth, covered = norm.cdf(2.5 / 2**0.5), 0
+    for seed in range(60):
+        result = run(*skewed(seed, 1000, 2), pairs=[("0", "1")], resamples=200)
+        low, high = result.metrics["pairs"][0]["intervals"]["cooccur_AUROC"]
+        covered += low <= truth <= high
+        assert high - low < 0.06
+    assert covered >= 52
+
+
+def test_a_difference_has_a_paired_interval():
+    scores, labels = skewed(0)
+    better = scores.copy()
+    better[labels[:, 0] & ~labels[:, 1], 0] += 0.1
+    metrics = run(scores, labels, better, pairs=[("0", "1")], resamples=200).metrics
+    (before,), (after,) = metrics["pairs"], metrics["after"]["pairs"]
+    change = after["differences"]
+    assert change["exclusive_AP"] == pytest.approx(after["exclusive_AP"] - before["exclusive_AP"])
+    assert after["intervals"]["exclusive_AP"][0] < before["intervals"]["exclusive_AP"][1]
+    assert change["intervals"]["exclusive_AP"][0] > 0
+    assert change["intervals"]["cooccur_AP"] == [0, 0]
+    assert metrics["after"]["mAP"] == pytest.approx(average_precision_score(labels, better))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_thresholds_reach_the_best_f1(seed):
+    scores, labels = skewed(seed, 300)
+    scores, labels[:, 0] = scores.round(1), False
+    cuts = best_f1_thresholds(torch.tensor(scores), torch.tensor(labels))
+    reported = 1 / (1 + np.exp(-scores)) >= cuts
+    assert cuts[0] == 0.5
+    for column in range(1, 12):
+        precision, recall, _ = precision_recall_curve(labels[:, column], scores[:, column])
+        best = (2 * precision * recall / np.maximum(precision + recall, 1e-9)).max()
+        own, true = reported[:, column], labels[:, column]
+        assert 2 * (own & true).sum() / (own.sum() + true.sum()) == pytest.approx(best)
