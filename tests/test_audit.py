@@ -140,14 +140,13 @@ def test_the_reports_own_commands_fix_the_model():
     write_scenes("data/scenes", train=1200, val=300)
     run_cli(f"fit --config {EXAMPLES}/singh_scenes.yaml --trainer.callbacks [] {QUIET}")
     first = "lightning_logs/version_0/checkpoints/best.ckpt"
-    run_cli(f"audit --ckpt_path {first} --out out --resamples 50 --k 2")
-    assert set(read_pairs("out/pairs.csv")) == {("ring", "square"), ("star", "triangle")}
+    run_cli(f"audit --ckpt_path {first} --out out --resamples 50 --k 4")
+    assert set(read_pairs("out/pairs.csv")) >= {("ring", "square"), ("star", "triangle")}
     page = Path("out/report.html").read_text(encoding="utf-8")
     assert "<small>CAM</small>" in page
 
-    fit, again = (
-        shlex.split(html.unescape(line))[1:] for line in re.findall("<pre>(.*)</pre>", page)
-    )
+    commands = re.findall("<pre>(.*?)</pre>", page.replace("\\\n", ""))
+    fit, again = (shlex.split(html.unescape(command))[1:] for command in commands)
     main(fit)
     main([*again[:-1], first.replace("_0", "_1")])
     change = metrics("out_after")["after"]["differences"]

@@ -47,18 +47,20 @@ def headline(metrics: Figures) -> str:
 def sentences(pair: Figures) -> list[str]:
     """Say what each of a pair's faults costs."""
     b, c = f"“{pair['biased']}”", f"“{pair['context']}”"
-    said = {
-        "misses": lambda: (
-            f"{b} is missed without {c}. The model finds {pair['cooccur_recall_at_5']:.0%} of them "
-            f"with it, but {pair['exclusive_recall_at_5']:.0%} without."
-        ),
-        "false_alarms": lambda: (
-            f"{b} is imagined beside {c}. The model wrongly reports it in "
-            f"{pair['false_alarm_at_80']:.0%} of photos with {c}, against "
+    lines = []
+    if "misses" in pair["faults"]:
+        lines.append(
+            f"{b} is missed without {c}. Allowed 5% false alarms, the model finds "
+            f"{pair['cooccur_recall_at_5']:.0%} of them with {c}, but "
+            f"{pair['exclusive_recall_at_5']:.0%} without."
+        )
+    if "false_alarms" in pair["faults"]:
+        lines.append(
+            f"{b} is imagined beside {c}. Set to find 80% of them, the model wrongly reports one "
+            f"in {pair['false_alarm_at_80']:.0%} of photos with {c}, against "
             f"{pair['false_alarm_neither_at_80']:.0%} of others."
-        ),
-    }
-    return [said[fault]() for fault in pair["faults"]]
+        )
+    return lines
 
 
 def comparison(metrics: Figures) -> list[str]:
@@ -91,8 +93,8 @@ def next_steps(metrics: Figures, origin: Origin, pairs_file: Path) -> list[tuple
         f"first. Delete from {pairs_file.name} any pair whose context you want the model to use."
     )
     fix = (
-        "Train again with the context offset and the weighted loss. Expect a gain out of context, "
-        "and a smaller loss within it."
+        "Train again with the context offset and the weighted loss. They aim at a gain out of "
+        "context, and usually cost something within it."
     )
     if origin.config:
         overlays = [
@@ -101,7 +103,7 @@ def next_steps(metrics: Figures, origin: Origin, pairs_file: Path) -> list[tuple
             if name not in origin.methods
         ]
         configs = [part for file in (origin.config, *overlays) for part in ("--config", file)]
-        train = shlex.join(["lightning", "fit", *configs, "--pairs", pairs])
+        train = _command("fit", [*configs, "--pairs", pairs])
     else:
         fix += " With PyTorch Lightning, add two callbacks, and name your last layer:"
         train = (
@@ -113,8 +115,14 @@ def next_steps(metrics: Figures, origin: Origin, pairs_file: Path) -> list[tuple
     if origin.flags:
         again = ["--pairs", pairs, "--out", f"{pairs_file.parent}_after", "--after"]
         new = "NEW.csv" if "--scores" in origin.flags else "NEW.ckpt"
-        compare = shlex.join(["lightning", "audit", *origin.flags, *again, new])
-    return [(check, ""), (fix, train), ("Put the new model beside this one:", compare)]
+        compare = _command("audit", [*origin.flags, *again, new])
+    return [(check, ""), (fix, train), ("See whether that was a good trade:", compare)]
+
+
+def _command(name: str, arguments: list[str]) -> str:
+    """Return a command with each option and its value on a line."""
+    options = map(shlex.join, zip(arguments[::2], arguments[1::2], strict=True))
+    return f"lightning {name} " + " \\\n    ".join(options)
 
 
 def summary_text(metrics: Figures) -> str:
