@@ -26,7 +26,16 @@ from lightning_debias.data.regions import Regions
 from lightning_debias.models.saliency import evidence_maps
 from lightning_debias.text_files import write_csv
 from lightning_debias.workflows import audit_files
-from tests.helpers import EXAMPLES, QUIET, make_model, read_csv, run_cli, save
+from tests.helpers import (
+    EXAMPLES,
+    QUIET,
+    make_data,
+    make_model,
+    make_trainer,
+    read_csv,
+    run_cli,
+    save,
+)
 from tests.layouts import photo, put, write_rows
 from tests.test_audit_figures import skewed
 
@@ -91,6 +100,9 @@ def test_what_does_not_match_is_listed(capsys):
         ("image,a\n1.jpg,0.5\n1.jpg,0.4", {"split": "val"}, "more than one row for '1.jpg'"),
         ("image,a\n7.jpg,0.5", {}, "No photo in"),
         ("image,0,1\n1.jpg,0.5,0.5", {}, "No column of"),
+        (",a,b\n1,0.5,0.5", {"split": "val"}, "numbers its rows"),
+        ("image,a\ntrain/1.jpg,0.5", {"split": "val"}, "No photo in"),
+        ("image,a\nval/1.jpg,0.5", {"pairs": [("b", "a")]}, "no scores for 'b'"),
         ("a,b\n0.5,0.5", {}, "needs a column of photo names"),
         ("image,a,b\nval/1.jpg,0,0", {"pairs": [("a", "B")]}, "Did you mean 'b'"),
         ("image,a,b\nval/1.jpg,0,0", {"thresholds": [0.5]}, "1 thresholds for 2 classes"),
@@ -162,6 +174,50 @@ def test_a_checkpoint_and_its_predictions_agree(trained, scenes):
     logged = [row["val/mAP"] for row in read_csv(trained / "metrics.csv") if row["val/mAP"]]
     assert result["mAP"] == pytest.approx(float(logged[-1]))
     assert "<small>Grad-CAM</small>" in Path("out/report.html").read_text(encoding="utf-8")
+
+
+def test_a_context_needs_no_scores(files):
+    logits, labels = files
+    write_csv(
+        Path("one.csv"),
+        [["image", NAMES[0]], *([f"'<b>{n}", x] for n, x in enumerate(logits[:, 0]))],
+    )
+    result = audit_files("out", scores="one.csv", labels="labels.csv", score_kind="logits")
+    assert result.pairs == [(NAMES[0], NAMES[1])]
+    assert result.metrics["mAP"] == pytest.approx(
+        average_precision_score(labels[:, 0], logits[:, 0])
+    )
+
+
+def test_the_runs_own_held_out_photos_are_audited(scenes):
+    data = make_data(scenes, classes=["star", "ring"], val_fraction=0.3)
+    trainer = make_trainer(max_epochs=1)
+    trainer.fit(make_model(classes=data.classes), data)
+    trainer.save_checkpoint("model.ckpt")
+    held_out, seen = (
+        audit_files("out", "model.ckpt", split=s, resamples=1) for s in (None, "train")
+    )
+    assert held_out.metrics["mAP"] == pytest.approx(float(trainer.callback_metrics["val/mAP"]))
+    assert "trained on" not in str(held_out)
+    assert "trained on 34 of these photos" in str(seen)
+
+
+class Awkward(nn.Module):
+    """In fp64, it changes its input, and its scores have no gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = timm.create_model("test_resnet", num_classes=2).double()
+
+    def forward(self, images):
+        return {"logits": torch.from_numpy(self.net(images.mul_(3)).numpy())}
+
+
+def test_an_awkward_module_loses_only_its_maps():
+    model, batch = Awkward(), (torch.randn(30, 3, 32, 32), torch.randint(2, (30, 2)))
+    result = audit(model, [batch], ["a", "b"], after=model, pairs=[("a", "b")], resamples=5)
+    assert result.metrics["after"]["differences"]["mAP"] == 0
+    assert "There are no maps" in str(result)
 
 
 def test_feature_split_gets_both_halves_maps(scenes):

@@ -70,6 +70,23 @@ def test_a_shift_that_costs_nothing_is_no_fault():
     assert faults(run(scores, labels)) == {}
 
 
+def test_a_second_models_new_fault_and_an_uncommon_context_are_found():
+    scores, labels = skewed(0)
+    worse = scores.copy()
+    worse[:, 0] += 3 * labels[:, 2]  # The two classes are independent.
+    result = run(scores, labels, worse)
+    assert (result.pairs[0], faults(result)) == (("0", "2"), {})
+    assert "false_alarms" in result.metrics["after"]["pairs"][0]["faults"]
+
+
+def test_the_summary_owns_up_to_a_cut_list_and_a_bad_threshold():
+    scores, labels = skewed(0)
+    scores[:, ::2] += 2 * labels[:, 1::2]
+    scores[:, 0] += 20 * labels[:, 0] - 21
+    assert str(run(scores, labels, k=2)).startswith("At least 2 classes")
+    assert "“0” is ranked well without “1”" in str(run(scores, labels))
+
+
 def test_too_few_images_are_marked_and_not_judged():
     scores, labels = skewed(0, images=200)
     scores[labels[:, 0] & ~labels[:, 1], 0] = -9

@@ -111,6 +111,7 @@ def test_given_thresholds():
     checkpoint = save(make_model(classes=["a", "b"]))
     run_cli(f"thresholds --ckpt_path {checkpoint} --out given.ckpt --thresholds [0.1,0.9]")
     assert load_model("given.ckpt").thresholds == [0.1, 0.9]
+    assert set_thresholds("given.ckpt", "one.ckpt", {"b": 0.7}) == {"a": 0.1, "b": 0.7}
     assert load_model(checkpoint).thresholds == [0.5, 0.5]
     with pytest.raises(InputError, match="exists"):
         set_thresholds(checkpoint, "given.ckpt", 0.3)

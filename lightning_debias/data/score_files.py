@@ -1,5 +1,6 @@
 """A CSV file of any model's scores, and its join to the labels by photo and class name."""
 
+import zipfile
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,9 +13,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lightning_debias.data.readers.base import folder_split
 from lightning_debias.data.readers.locate import photo_key
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.readers.sheets.cells import stream_rows
+from lightning_debias.data.readers.sheets.headers import is_bookkeeping, plain
 from lightning_debias.data.readers.sheets.roles import image_column
 from lightning_debias.errors import InputError, some
 from lightning_debias.text_files import unescape
@@ -40,6 +43,8 @@ class ScoreFile(NamedTuple):
 
 def read_scores(file: Path, classes: Sequence[str], kind: ScoreKind) -> ScoreFile:
     """Read a table with a column of photo names and a column for each class, row by row."""
+    if zipfile.is_zipfile(file):
+        raise InputError(f"{file} is not text. Save the scores as CSV.")
     header, rows = stream_rows(file)
     places = _class_columns(header, classes)
     if not places:
@@ -51,6 +56,11 @@ def read_scores(file: Path, classes: Sequence[str], kind: ScoreKind) -> ScoreFil
         image = next(iter(free)) if len(free) == 1 else image_column(free, ReadOptions())
     except InputError:
         raise InputError(f"{file} needs a column of photo names, headed image.") from None
+    if is_bookkeeping(image) and plain(image) != "id" and all(map(str.isdigit, free[image])):
+        raise InputError(
+            f"{file} numbers its rows, but needs a column of photo names. If those numbers are "
+            "the names, head them image."
+        )
     name_at, names, values = header.index(image), [], []
     for line, cells in chain(top, rows):
         numbers = _numbers([cells[place] for place in places.values()])
@@ -87,9 +97,16 @@ def match_photos(names: Sequence[str], paths: Sequence[Path], file: Path) -> dic
             f"Several labelled photos have a name that {file} gives without its folder. Give "
             "--split, or name the photos with their folders."
         )
-    if not (best := max(tries, key=len)):
+    best = {k: row for k, row in max(tries, key=len).items() if _may_be(own[row], parts[k])}
+    if not best:
         raise InputError(f"No photo in {file} ({some(names, 2)}) is labelled ({some(paths, 2)}).")
     return best
+
+
+def _may_be(*photos: tuple[str, ...]) -> bool:
+    """Whether namesakes are not in the folders of different splits."""
+    splits = [{folder_split(Path(name)) for name in parts[-3:-1]} - {None} for parts in photos]
+    return not all(splits) or bool(set.intersection(*splits))
 
 
 def _match(

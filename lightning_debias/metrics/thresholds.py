@@ -15,14 +15,17 @@ Thresholds = float | Sequence[float] | Mapping[str, float]
 """One for all classes, one for each in their order, or some by name."""
 
 
-def checked_thresholds(given: Thresholds | None, classes: Sequence[str]) -> list[float]:
-    """Return a threshold for each class. Those not given are 0.5."""
+def checked_thresholds(
+    given: Thresholds | None, classes: Sequence[str], earlier: Sequence[float] | None = None
+) -> list[float]:
+    """Return a threshold for each class. Those not given are the ``earlier`` ones, or 0.5."""
+    earlier = earlier or [DEFAULT_THRESHOLD] * len(classes)
     given = given.tolist() if isinstance(given, Tensor | np.ndarray) else given
     if given is None or isinstance(given, int | float):
-        given = [DEFAULT_THRESHOLD if given is None else given] * len(classes)
+        given = earlier if given is None else [given] * len(classes)
     if isinstance(given, Mapping):
         index_classes(list(given), classes, "thresholds")
-        given = [given.get(name, DEFAULT_THRESHOLD) for name in classes]
+        given = [given.get(name, old) for name, old in zip(classes, earlier, strict=True)]
     if len(given) != len(classes):
         raise InputError(f"There are {len(given)} thresholds for {len(classes)} classes.")
     for name, value in zip(classes, given, strict=True):

@@ -1,6 +1,7 @@
 """Where in an image any network finds its evidence for a class."""
 
 import math
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -44,7 +45,9 @@ def evidence_maps(
             if not isinstance(module, torch.jit.ScriptModule):
                 hooks.enter_context(module.register_forward_hook(keep))
         # The copy lets a network normalise its input in place.
-        score = network(images.float().clone().requires_grad_().clone())[:, column].sum()
+        scores = network(images.clone().requires_grad_().clone())
+        scores = scores["logits"] if isinstance(scores, Mapping) else scores
+        score = scores.reshape(len(images), -1)[:, column].sum()
         if not (last and score.requires_grad):
             return {}
         (gradient,) = torch.autograd.grad(score, last, allow_unused=True)

@@ -9,6 +9,7 @@ from lightning_debias.errors import some
 
 Figures = Mapping[str, Any]
 _IN_A_TERMINAL = 8
+_TELLING = 0.03  # A smaller difference in a rate would hide the fault, so AUROC is quoted.
 _ADVISED = {"ContextOffset": "context_offset", "WeightedLoss": "weighted_loss"}
 
 
@@ -37,10 +38,13 @@ def headline(metrics: Figures) -> str:
     """Say in a line whether the model has the problem."""
     count = len({pair["biased"] for pair in metrics["pairs"] if pair["faults"]})
     if count:
-        return f"{count} {'class leans' if count == 1 else 'classes lean'} on context"
+        many = f"{'At least ' * metrics['is_cut']}{count} "
+        return many + f"{'class leans' if count == 1 else 'classes lean'} on context"
     unjudged = all(p is None for pair in metrics["pairs"] for p in pair["p_values"].values())
     if not metrics["tests"] or (unjudged and not metrics["searched"]):
         return "There are too few images to judge"
+    if not metrics["searched"]:
+        return "None of these pairs is shown to have a fault"
     return "No class is shown to lean on context"
 
 
@@ -49,18 +53,40 @@ def sentences(pair: Figures) -> list[str]:
     b, c = f"“{pair['biased']}”", f"“{pair['context']}”"
     lines = []
     if "misses" in pair["faults"]:
-        lines.append(
-            f"{b} is missed without {c}. Allowed 5% false alarms, the model finds "
-            f"{pair['cooccur_recall_at_5']:.0%} of them with {c}, but "
-            f"{pair['exclusive_recall_at_5']:.0%} without."
+        within, without = pair["cooccur_recall_at_5"], pair["exclusive_recall_at_5"]
+        cost = (
+            f"Allowed 5% false alarms, the model finds {within:.0%} of them with {c}, but "
+            f"{without:.0%} without."
+            if within - without >= _TELLING
+            else f"It is ranked above a photo that lacks it {pair['cooccur_AUROC']:.0%} of the "
+            f"time with {c}, but {pair['exclusive_AUROC']:.0%} without."
         )
+        lines.append(f"{b} is missed without {c}. {cost}")
     if "false_alarms" in pair["faults"]:
-        lines.append(
-            f"{b} is imagined beside {c}. Set to find 80% of them, the model wrongly reports one "
-            f"in {pair['false_alarm_at_80']:.0%} of photos with {c}, against "
-            f"{pair['false_alarm_neither_at_80']:.0%} of others."
+        beside, elsewhere = pair["false_alarm_at_80"], pair["false_alarm_neither_at_80"]
+        cost = (
+            f"Set to find 80% of them, the model wrongly reports one in {beside:.0%} of photos "
+            f"with {c}, against {elsewhere:.0%} of others."
+            if beside - elsewhere >= _TELLING
+            else f"A photo with only {c} outscores a real one {1 - pair['context_only_AUROC']:.0%} "
+            f"of the time, against {1 - pair['neither_AUROC']:.0%} for others."
         )
+        lines.append(f"{b} is imagined beside {c}. {cost}")
     return lines
+
+
+def threshold_notes(metrics: Figures) -> list[str]:
+    """Name the classes that are ranked well, but lost out of context to their threshold."""
+    return [
+        f"“{pair['biased']}” is ranked well without “{pair['context']}”, but at its threshold only "
+        f"{pair['exclusive_recall']:.0%} of those are reported, against "
+        f"{pair['cooccur_recall']:.0%} with it. Tune the threshold; `lightning thresholds` can."
+        for pair in metrics["pairs"]
+        if "misses" not in pair["faults"]
+        and pair["p_values"]["misses"] is not None
+        and pair["p_values"]["misses"] <= 0.01
+        and pair["cooccur_recall"] - pair["exclusive_recall"] >= 0.2
+    ]
 
 
 def comparison(metrics: Figures) -> list[str]:
@@ -132,6 +158,6 @@ def summary_text(metrics: Figures) -> str:
     lines += [f"- {line}" for line in faults[:_IN_A_TERMINAL]]
     if len(faults) > _IN_A_TERMINAL:
         lines.append(f"- And {len(faults) - _IN_A_TERMINAL} more.")
-    lines += comparison(metrics)
-    lines += [f"{kind}, left out: {some(names)}." for kind, names in metrics["unmatched"].items()]
+    lines += threshold_notes(metrics) + comparison(metrics)
+    lines += [f"{kind}: {some(names)}." for kind, names in metrics["unmatched"].items()]
     return "\n".join([*metrics["notes"], *lines])

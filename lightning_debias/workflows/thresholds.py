@@ -45,7 +45,7 @@ def set_thresholds(
         thresholds = best_f1_thresholds(
             logits_of(model, module.table_dataloader(table)), table.targets
         )
-    values = checked_thresholds(thresholds, record.classes)
+    values = checked_thresholds(thresholds, record.classes, record.thresholds)
     replace(record, thresholds=values).add_to(checkpoint)
     write_checkpoint(checkpoint, out)
     return dict(zip(record.classes, values, strict=True))

@@ -1,11 +1,11 @@
 """Audit a model for contextual bias: a network and a loader, a checkpoint, or a file of scores."""
 
-import zipfile
 from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, get_args
 
+import torch
 from torch import nn
 
 from lightning_debias.callbacks.access import BatchKey
@@ -134,7 +134,7 @@ def audit_files(
             source, table = _labels(data, split)
         read = [
             from_files.from_checkpoint(file, table, choose_device(device), **loading)
-            if zipfile.is_zipfile(file) or file.suffix == ".ckpt"
+            if file.suffix in (".ckpt", ".pt", ".pth") or (ckpt_path and file == files[0])
             else from_files.from_score_file(file, table, score_kind)
             for file in files
         ]
@@ -165,11 +165,11 @@ def _labels(data: dict[str, Any], split: str | None) -> tuple[LabelSource, Label
 def _labels_of_run(
     checkpoint: dict[str, Any], data: dict[str, Any], split: str | None
 ) -> tuple[LabelSource, str, LabelTable]:
-    module = data_of(
-        checkpoint, {"classes": None, **data, **({"test_split": split} if split else {})}
-    )
+    module = data_of(checkpoint, {**data, **({"test_split": split} if split else {})})
     source = module.source
     assert isinstance(source, LabelSource)
     role = "test" if split or source.splits == ["test"] else "val"
     module.setup("test" if role == "test" else "validate")
-    return source, module.split_of(role), module.table(role)
+    # The run's classes decide what it held out, but the others can still be contexts.
+    table, paths = source.read(split := module.split_of(role)), set(module.table(role).paths)
+    return source, split, table.select(torch.tensor([path in paths for path in table.paths]))

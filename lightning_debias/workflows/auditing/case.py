@@ -46,7 +46,7 @@ class Scored:
 
 @dataclass(frozen=True)
 class Case:
-    """N images and M classes, all of which every model has scored.
+    """N images that every model has scored, and M classes.
 
     Attributes:
         classes: The class names.
@@ -57,6 +57,7 @@ class Case:
         source: Says where the images are from.
         train_targets: The training labels, if they are at hand.
         outlines: Prepares to give the masks of these rows, if the labels have any.
+        unscored: The columns that a model lacks. They can be contexts, and their logits are 0.
         unmatched: What was left out, under a description of each kind.
         notes: What else the reader should know.
     """
@@ -69,5 +70,6 @@ class Case:
     source: str
     train_targets: Tensor | None = None
     outlines: Callable[[Sequence[int]], Outlines] | None = None
+    unscored: Sequence[int] = ()
     unmatched: dict[str, list[str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_debias.bias.faults import p_values, weigh_evidence
+from lightning_debias.bias.faults import weigh_evidence
 from lightning_debias.bias.groups import Groups
 from lightning_debias.metrics import average_precision
 from lightning_debias.metrics.resampling import Array, Contest, interval, mean_of, resample
@@ -17,6 +17,7 @@ from lightning_debias.workflows.auditing.search import (
     SIGNIFICANCE,
     AuditOptions,
     Selection,
+    corrected,
     gap,
     measure,
 )
@@ -54,7 +55,8 @@ def findings(case: Case, selection: Selection, options: AuditOptions) -> dict[st
         "images": len(case.targets),
         "classes": case.classes,
         "searched": options.pairs is None,
-        "tests": selection.tests,
+        "tests": sum(selection.tests.values()),
+        "is_cut": selection.is_cut,
         "min_images": options.min_images,
         "resamples": options.resamples,
         "unmatched": case.unmatched,
@@ -74,7 +76,7 @@ def _resampled(
         for name, key in _MEANS.items()
     }
     if len(case.models) > 1:  # It takes longer than all the rest, and matters in a comparison.
-        columns = zip(model.logits.T.numpy(), case.targets.T.numpy(), strict=True)
+        columns = zip(model.logits.T.numpy(), _scored_targets(case).T.numpy(), strict=True)
         contests = [Contest(scores, labels == 1, labels == 0) for scores, labels in columns]
         means["mAP"] = mean_of([c["AP"] for c in resample(contests, len(case.targets), resamples)])
     return means, by_pair
@@ -94,7 +96,7 @@ def _describe(
     for row, ((b, c), series) in enumerate(zip(pairs, by_pair, strict=True)):
         groups, figures = Groups.of(case.targets[:, b], case.targets[:, c]), _figures(series)
         counts = {name: int(count) for name, count in groups.counts()._asdict().items()}
-        p = {f: float(p_values(evidence[f].z_scores[row, c], selection.tests)) for f in FAULTS}
+        p = {f: float(corrected(evidence[f].z_scores[row, c], selection.tests, f)) for f in FAULTS}
         faults = [f for f in FAULTS if p[f] <= SIGNIFICANCE and gap(figures, f) >= LEAST_GAP]
         rows.append(
             {
@@ -110,7 +112,7 @@ def _describe(
                 **figures,
             }
         )
-    by_class = average_precision(model.logits, case.targets)
+    by_class = average_precision(model.logits, _scored_targets(case))
     return {
         "model": model.name,
         "mAP": float(by_class.nanmean()),
@@ -118,6 +120,10 @@ def _describe(
         "pairs": rows,
         "AP": dict(zip(case.classes, by_class.tolist(), strict=True)),
     }
+
+
+def _scored_targets(case: Case) -> Tensor:
+    return case.targets.index_fill(1, torch.tensor(case.unscored, dtype=torch.long), -1)
 
 
 def _figures(series: Series) -> dict[str, Any]:

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_debias.data import LabelTable
 from lightning_debias.data.dataset import PhotoDataset
-from lightning_debias.data.notes import announce
+from lightning_debias.data.notes import announce, collecting
 from lightning_debias.data.photos import UnreadablePhotoError, load_photo
 from lightning_debias.data.readers import LabelSource
 from lightning_debias.data.readers.coco_json import parse_coco
@@ -23,14 +24,14 @@ from lightning_debias.data.regions import Regions
 from lightning_debias.data.score_files import ScoreKind, match_photos, read_scores
 from lightning_debias.data.transforms import build_transform
 from lightning_debias.errors import InputError
-from lightning_debias.metrics.thresholds import Thresholds, checked_thresholds
+from lightning_debias.metrics.thresholds import DEFAULT_THRESHOLD, Thresholds, checked_thresholds
 from lightning_debias.models.checkpoint import read_checkpoint
 from lightning_debias.models.classifier import MultiLabelClassifier
 from lightning_debias.models.loading import load_model
 from lightning_debias.models.saliency import evidence_maps
 from lightning_debias.report.pictures import as_picture
 from lightning_debias.workflows.auditing.case import Case, Outlines, Scored, Viewer
-from lightning_debias.workflows.saved_data import logits_of
+from lightning_debias.workflows.saved_data import data_of, logits_of
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Scores:
         strangers: Its photos and classes that have no labels.
         model: The checkpoint's model.
         is_object: Feature split's mask, if the checkpoint has one.
+        trained_on: The photos that the checkpoint's run trained on, if they can be told.
     """
 
     file: Path
@@ -54,6 +56,7 @@ class Scores:
     strangers: tuple[list[str], list[str]]
     model: MultiLabelClassifier | None = None
     is_object: Tensor | None = None
+    trained_on: frozenset[Path] = frozenset()
 
 
 def from_score_file(file: Path, table: LabelTable, kind: ScoreKind) -> Scores:
@@ -70,11 +73,14 @@ def from_checkpoint(file: Path, table: LabelTable, device: torch.device, **loadi
     model = load_model(file).to(device)
     photos = PhotoDataset(table, build_transform(model.preprocessing))
     logits = logits_of(model, DataLoader(photos, **loading))
-    states = read_checkpoint(file).get("callbacks", {}).values()
+    checkpoint, trained_on = read_checkpoint(file), frozenset[Path]()
+    with suppress(InputError), collecting():
+        trained_on = frozenset(data_of(checkpoint, {"skip_unreadable": False}).table("train").paths)
+    states = checkpoint.get("callbacks", {}).values()
     is_object = next((state["is_object"] for state in states if "is_object" in state), None)
     strangers = [name for name in model.classes if name not in table.classes]
     rows = {row: row for row in range(len(table))}
-    return Scores(file, rows, model.classes, logits, ([], strangers), model, is_object)
+    return Scores(file, rows, model.classes, logits, ([], strangers), model, is_object, trained_on)
 
 
 def assemble(
@@ -84,7 +90,7 @@ def assemble(
     scores: list[Scores],
     thresholds: Thresholds | None,
 ) -> Case:
-    """Keep the photos and classes that the labels and all the scores have, and list the others.
+    """Keep the photos that the labels and all the scores have, and list what does not match.
 
     Args:
         source: The data set.
@@ -97,7 +103,7 @@ def assemble(
     classes = [name for name in table.classes if all(name in own.classes for own in scores)]
     if not rows or not classes:
         raise InputError("The labels and the scores have no photos, or no classes, in common.")
-    kept = table.select(torch.tensor(rows)).with_classes(classes)
+    kept = table.select(torch.tensor(rows))
     paths = set(kept.paths)
     if split is None:  # Other splits' photos are then no surprise.
         holders = [name for name in source.splits if paths <= set(source.read(name).paths)]
@@ -114,9 +120,12 @@ def assemble(
     train = None
     if "train" in source.splits:
         with suppress(InputError):  # An audit does not need the training labels.
-            train = source.read("train").with_classes(classes)
+            train = source.read("train").with_classes(table.classes)
     if train and len(source.splits) > 1 and scores[0].model is None and paths & set(train.paths):
         announce("Some photos are from the train split. A model's faults are smaller on those.")
+    for own in scores:
+        if seen := len(paths & own.trained_on):
+            announce(f"{own.file} trained on {seen:,} of these photos, which hides its faults.")
 
     def photo(row: int) -> Image.Image | None:
         with suppress(UnreadablePhotoError):
@@ -125,7 +134,8 @@ def assemble(
 
     has_outlines = split is not None and split in source.coco_files
     return Case(
-        classes=classes,
+        classes=table.classes,
+        unscored=[column for column, name in enumerate(table.classes) if name not in classes],
         targets=kept.targets,
         names=[_name(path, source) for path in kept.paths],
         models=[_scored(own, rows, kept, thresholds) for own in scores],
@@ -143,10 +153,11 @@ def _name(path: Path, source: LabelSource) -> str:
 
 
 def _scored(own: Scores, rows: list[int], table: LabelTable, given: Thresholds | None) -> Scored:
-    columns, model = [own.classes.index(name) for name in table.classes], own.model
-    logits = own.logits[[own.rows[row] for row in rows]][:, columns]
-    stated = model.thresholds if model and given is None else checked_thresholds(given, own.classes)
-    thresholds = [stated[column] for column in columns]
+    place, model = {name: column for column, name in enumerate(own.classes)}, own.model
+    columns = [place.get(name, -1) for name in table.classes]  # The padding is for the unscored.
+    logits = F.pad(own.logits[[own.rows[row] for row in rows]], (0, 1))[:, columns]
+    stated = checked_thresholds(given, own.classes, model.thresholds if model else None)
+    thresholds = [[*stated, DEFAULT_THRESHOLD][column] for column in columns]
     if model is None:
         return Scored(own.file.name, logits, thresholds)
     prepare = build_transform(model.preprocessing)

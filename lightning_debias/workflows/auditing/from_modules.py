@@ -1,10 +1,11 @@
 """Assemble an audit's case from any network and loader."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
+from lightning_utilities import apply_to_collection
 from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
@@ -19,6 +20,8 @@ from lightning_debias.models.saliency import evidence_maps
 from lightning_debias.report.pictures import as_picture
 from lightning_debias.workflows.auditing.case import Case, Scored, Viewer
 
+_NO_MAPS = "There are no maps, because the model gave no gradient:"
+
 
 @contextmanager
 def left_as_found(models: Sequence[nn.Module]) -> Iterator[None]:
@@ -27,7 +30,8 @@ def left_as_found(models: Sequence[nn.Module]) -> Iterator[None]:
     try:
         with torch.random.fork_rng(devices=[]):
             for model in models:
-                model.eval()
+                with suppress(NotImplementedError):  # An exported program has no modes.
+                    model.eval()
             yield
     finally:
         for layer, mode in modes.items():
@@ -60,9 +64,12 @@ def assemble(
         raise InputError("The loader gave no images.")
     results = [checked(torch.cat(own), torch.cat(labels)) for own in outputs]
 
+    notes = [] if fetch else ["A stream's images cannot be fetched again, so none is shown."]
+
     def image(row: int) -> Any:
         batch, place = places[row]
-        return pick(fetch(batch), keys[0], "inputs")[place] if fetch else None
+        images = pick(fetch(batch), keys[0], "inputs") if fetch else None
+        return images[place] if isinstance(images, Tensor) else None
 
     def photo(row: int) -> Image.Image | None:
         pixels = image(row)
@@ -75,14 +82,18 @@ def assemble(
 
     def scored(model: nn.Module, logits: Tensor) -> Scored:
         def maps(rows: Sequence[int], name: str) -> dict[str, Tensor]:
-            images = torch.stack([image(row) for row in rows]).to(_device(model))
-            if not images.is_floating_point():
+            # The figures stand without maps, and a user's network can refuse them in many ways.
+            try:
+                images = _as_input(torch.stack([image(row) for row in rows]), model)
+                return evidence_maps(model, images, classes.index(name), feature_map)
+            except (RuntimeError, IndexError, TypeError) as error:
+                if not any(note.startswith(_NO_MAPS) for note in notes):
+                    notes.append(f"{_NO_MAPS} {error}")
                 return {}
-            return evidence_maps(model, images, classes.index(name), feature_map)
 
         ours = model if isinstance(model, MultiLabelClassifier) else None
-        stated = ours.thresholds if ours and thresholds is None else thresholds
-        cuts, pairs = checked_thresholds(stated, classes), ours.pairs if ours else []
+        cuts = checked_thresholds(thresholds, classes, ours.thresholds if ours else None)
+        pairs = ours.pairs if ours else []
         return Scored(type(model).__name__, logits, cuts, pairs, Viewer(maps, view))
 
     return Case(
@@ -92,7 +103,7 @@ def assemble(
         models=[scored(model, logits) for model, (logits, _) in zip(models, results, strict=True)],
         photo=photo,
         source="a loader",
-        notes=[] if fetch else ["A stream's images cannot be fetched again, so none is shown."],
+        notes=notes,
     )
 
 
@@ -121,13 +132,23 @@ def _replayable(loader: Any) -> tuple[Iterable[Any], Callable[[int], Any] | None
     return fixed, fetch
 
 
-def _device(model: nn.Module) -> torch.device:
-    return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+def _as_input(inputs: Any, model: nn.Module) -> Any:
+    """Return a copy, which a network may change, on its device and in its precision."""
+    like = next((p for p in model.parameters() if p.is_floating_point()), None)
+
+    def convert(tensor: Tensor) -> Tensor:
+        if like is None:
+            return tensor.clone()
+        return tensor.to(like.device, like.dtype if tensor.is_floating_point() else None, copy=True)
+
+    return apply_to_collection(inputs, Tensor, convert)
 
 
 @torch.no_grad()
-def _logits(model: nn.Module, images: Tensor, kind: ScoreKind) -> Tensor:
-    output = model(images.to(_device(model)))
+def _logits(model: nn.Module, images: Any, kind: ScoreKind) -> Tensor:
+    output = model(_as_input(images, model))
+    if isinstance(output, Mapping):
+        output = output.get("logits", output)
     if not isinstance(output, Tensor):
         raise InputError(
             f"The model must return a tensor of scores, not a {type(output).__name__}."

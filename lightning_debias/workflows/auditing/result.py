@@ -43,7 +43,8 @@ class Audit:
         ):
             for pair, share in zip(model["pairs"], shares, strict=True):
                 pair["map_share"] = share
-        return cls(_finite(metrics), exhibits(case, pairs, options.examples), origin)
+        shown = exhibits(case, pairs, options.examples)  # First, as it may add a note.
+        return cls(_finite(metrics), shown, origin)
 
     @property
     def pairs(self) -> list[tuple[str, str]]:

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lightning_debias.bias import find_biased_pairs
 from lightning_debias.bias.faults import context_shares, p_values, weigh_evidence
 from lightning_debias.bias.pairs import PairSource, index_pairs, named_pairs
-from lightning_debias.errors import check_at_least, check_fraction
+from lightning_debias.errors import InputError, check_at_least, check_fraction, some
 from lightning_debias.metrics.resampling import Figures, pair_figures
 from lightning_debias.workflows.auditing.case import Case, Scored
 
@@ -32,7 +33,8 @@ class AuditOptions:
         pairs: The (biased, context) pairs to judge: a list, a CSV file or a preset. By default,
             they are searched for.
         k: The most pairs that a search reports.
-        min_cooccurrence: The least share of a class's images that must have a context.
+        min_cooccurrence: The least share of a class's images that must have a context, for
+            the class to be missed without it.
         min_images: The fewest images in a group by which to judge.
         resamples: How many bootstrap resamples give the intervals.
         examples: How many misses and false alarms to show for each pair.
@@ -60,56 +62,81 @@ class Selection(NamedTuple):
     Attributes:
         chosen: Those that were given, or else those with a proven fault, the costliest first.
         others: Those that a model was trained on, then the highest by Singh et al.'s Eq. 1.
-        tests: How many tests were made, which every p-value allows for.
+        tests: How many tests were made for each fault.
+        is_cut: Whether more than ``k`` pairs have a fault.
     """
 
     chosen: list[IndexPair]
     others: list[IndexPair]
-    tests: int
+    tests: dict[str, int]
+    is_cut: bool = False
 
 
 def select(case: Case, options: AuditOptions) -> Selection:
-    """Return the given pairs, or search the first model's scores."""
+    """Return the given pairs, or search each model's scores."""
     if options.pairs is not None:
         given = index_pairs(named_pairs(options.pairs), case.classes)
-        return Selection(given, [], len(FAULTS) * len(given))
-    model, known = case.models[0], set(case.classes)
-    trained = [pair for own in case.models for pair in own.pairs if set(pair) <= known]
-    others = index_pairs(trained, case.classes)
+        if lacking := [case.classes[biased] for biased, _ in given if biased in case.unscored]:
+            raise InputError(f"There are no scores for {some(lacking)}, which the pairs need.")
+        return Selection(given, [], dict.fromkeys(FAULTS, len(given)))
+    trained = [p for model in case.models for p in model.pairs if set(p) <= set(case.classes)]
+    others = [pair for pair in index_pairs(trained, case.classes) if pair[0] not in case.unscored]
+    eligible, chosen, is_cut = _eligible(case, others, options), list[IndexPair](), False
+    for model in case.models:
+        found, tests = _faulty(case, model, eligible, options)
+        chosen += [pair for pair in found[: options.k] if pair not in chosen]
+        is_cut |= len(found) > options.k
+    probabilities = case.models[0].logits.double().sigmoid()
+    suspects = find_biased_pairs(
+        probabilities, case.targets, options.k, options.min_cooccurrence, 1
+    )
+    taken = {*case.unscored, *(biased for biased, _ in (*chosen, *others))}
+    rest = [(p.biased, p.context) for p in suspects if p.bias > 1 and p.biased not in taken]
+    rest = [*others, *rest[: max(0, options.k - len(chosen) - len(others))]]
+    return Selection(chosen, [p for p in dict.fromkeys(rest) if p not in chosen], tests, is_cut)
+
+
+def corrected(z_scores: Tensor, tests: Mapping[str, int], fault: str) -> Tensor:
+    """Return p-values that allow for every test. Each fault has half of the risk."""
+    return p_values(z_scores, len(FAULTS) * tests[fault])
+
+
+def _eligible(case: Case, trained: list[IndexPair], options: AuditOptions) -> dict[str, Tensor]:
+    """Return the (M, M) mask of the pairs to test for each fault."""
     shares = context_shares(case.targets)
     if case.train_targets is not None:
         shares = shares.maximum(context_shares(case.train_targets))
-    eligible = shares >= options.min_cooccurrence
-    for pair in others:
-        eligible[pair] = True
-    evidence = weigh_evidence(model.logits, case.targets, options.min_images)
-    tests = sum(int((own.z_scores.isfinite() & eligible).sum()) for own in evidence.values())
+    usual = shares >= options.min_cooccurrence
+    for pair in trained:
+        usual[pair] = True
+    # A class that fires on something which it avoids is mistaken for it, and leans on nothing.
+    meets = shares >= (case.targets == 1).float().mean(dim=0) / 2
+    masks = {"misses": usual, "false_alarms": usual | meets}
+    for mask in masks.values():
+        mask[list(case.unscored)] = False
+    return masks
 
+
+def _faulty(
+    case: Case, model: Scored, eligible: dict[str, Tensor], options: AuditOptions
+) -> tuple[list[IndexPair], dict[str, int]]:
+    """Return up to k + 1 pairs with a fault, the costliest first, and the numbers of tests."""
+    evidence = weigh_evidence(model.logits, case.targets, options.min_images)
+    tests = {f: int((own.z_scores.isfinite() & eligible[f]).sum()) for f, own in evidence.items()}
     found = []
     for fault, (z_scores, gaps) in evidence.items():
+        proven = eligible[fault] & (corrected(z_scores, tests, fault) <= SIGNIFICANCE)
         # A class's other contexts mostly come along with the costliest.
-        costs, contexts = gaps.where(eligible & (p_values(z_scores, tests) <= SIGNIFICANCE), 0).max(
-            1
-        )
+        costs, contexts = gaps.where(proven, 0).max(dim=1)
         for biased in costs.nonzero().flatten().tolist():
             found.append((float(costs[biased]), (biased, int(contexts[biased])), fault))
-    chosen: list[IndexPair] = []
+    pairs: list[IndexPair] = []
     for _, pair, fault in sorted(found, reverse=True):
-        if len(chosen) < options.k and pair not in chosen:
+        if len(pairs) <= options.k and pair not in pairs:
             figures = measure(case, model, pair)(np.ones((len(case.targets), 1), np.float32))
             if gap({name: float(value[0]) for name, value in figures.items()}, fault) >= LEAST_GAP:
-                chosen.append(pair)
-    suspects = find_biased_pairs(
-        model.logits.double().sigmoid(),
-        case.targets,
-        options.k,
-        options.min_cooccurrence,
-        min_exclusive=1,
-    )
-    taken = {biased for biased, _ in (*chosen, *others)}
-    rest = [(p.biased, p.context) for p in suspects if p.bias > 1 and p.biased not in taken]
-    rest = [*others, *rest[: max(0, options.k - len(chosen) - len(others))]]
-    return Selection(chosen, [pair for pair in dict.fromkeys(rest) if pair not in chosen], tests)
+                pairs.append(pair)
+    return pairs, tests
 
 
 def measure(case: Case, model: Scored, pair: IndexPair) -> Figures:
