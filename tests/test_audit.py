@@ -21,7 +21,6 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_debias import CCDHead, InputError, audit, predict
 from lightning_debias.bias import read_pairs
 from lightning_debias.cli import main
-from lightning_debias.data import write_scenes
 from lightning_debias.data.regions import Regions
 from lightning_debias.models.saliency import evidence_maps
 from lightning_debias.text_files import write_csv
@@ -149,7 +148,6 @@ def test_the_page_in_a_browser(files):
 
 
 def test_the_reports_own_commands_fix_the_model():
-    write_scenes("data/scenes", train=1200, val=300)
     run_cli(f"fit --config {EXAMPLES}/singh_scenes.yaml --trainer.callbacks [] {QUIET}")
     first = "lightning_logs/version_0/checkpoints/best.ckpt"
     run_cli(f"audit --ckpt_path {first} --out out --resamples 50 --k 4")
@@ -158,11 +156,13 @@ def test_the_reports_own_commands_fix_the_model():
     assert "<small>CAM</small>" in page
 
     commands = re.findall("<pre>(.*?)</pre>", page.replace("\\\n", ""))
-    fit, again = (shlex.split(html.unescape(command))[1:] for command in commands)
+    refit, fit, again = (shlex.split(html.unescape(command))[1:] for command in commands)
+    main(refit)
     main(fit)
-    main([*again[:-1], first.replace("_0", "_1")])
-    change = metrics("out_after")["after"]["differences"]
-    assert change["intervals"]["exclusive_AUROC"][0] > 0
+    for new in (again[-1], first.replace("_0", "_1")):
+        main([*again[:-1], new])
+        change = metrics("out_after")["after"]["differences"]
+        assert change["intervals"]["exclusive_mAP"][0] > 0
 
 
 def test_a_checkpoint_and_its_predictions_agree(trained, scenes):

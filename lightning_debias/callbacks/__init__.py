@@ -2,6 +2,7 @@
 
 from lightning_debias.callbacks.base import StageCallback
 from lightning_debias.callbacks.cam import CAMRegularizer
+from lightning_debias.callbacks.checkpoint_io import AtomicCheckpointIO
 from lightning_debias.callbacks.context_offset import ContextOffset
 from lightning_debias.callbacks.decorrelation import AttributeDecorrelation
 from lightning_debias.callbacks.discovery import BiasDiscovery
@@ -17,6 +18,7 @@ from lightning_debias.callbacks.weighting import ClassBalancing, NegativePenalty
 
 __all__ = [
     "EMA",
+    "AtomicCheckpointIO",
     "AttributeDecorrelation",
     "BiasDiscovery",
     "BiasMonitor",

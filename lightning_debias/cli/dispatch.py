@@ -22,6 +22,7 @@ _COMMANDS = {
     "predict": "Score a folder of photos from a checkpoint alone.",
     "inspect": "Show what is understood of a data set's labels. It needs no photos.",
     "audit": "Find which classes of any model lean on context, and write a report.",
+    "refit": "Debias a trained model's last layer from one pass over its data.",
     "thresholds": "Copy a checkpoint with a threshold for each class, tuned or given.",
     "export": "Write a checkpoint's model for timm and ONNX.",
     "voc_submission": "Write a checkpoint's scores as the PASCAL VOC server takes them.",

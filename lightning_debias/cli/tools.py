@@ -12,9 +12,11 @@ from lightning_debias.workflows import (
     export,
     inspect,
     predict,
+    refit_checkpoint,
     set_thresholds,
     write_voc_submission,
 )
+from lightning_debias.workflows.refitting import RefitOptions
 
 _NOT_FOR_SCORING: set[str | int] = {
     *("root", "classes", "image_size", "augment", "resize", "mean", "std"),
@@ -52,6 +54,15 @@ def _audit(parser: Parser, args: list[str]) -> None:
     print(f"\nReport: {Path(options['out'], 'report.html')}")
 
 
+def _refit(parser: Parser, args: list[str]) -> None:
+    parser.add_function_arguments(
+        refit_checkpoint, as_group=False, skip={"data", "goal", "max_cooccur_loss"}
+    )
+    parser.add_class_arguments(RefitOptions, as_group=False)
+    options = _parse_with_data(parser, args)
+    print(f"{refit_checkpoint(**options)}\n\nWrote {options['out']}.")
+
+
 def _thresholds(parser: Parser, args: list[str]) -> None:
     parser.add_function_arguments(set_thresholds, as_group=False, skip={"data"})
     options = _parse_with_data(parser, args)
@@ -82,6 +93,7 @@ TOOLS = {
     "predict": _predict,
     "inspect": _inspect,
     "audit": _audit,
+    "refit": _refit,
     "thresholds": _thresholds,
     "export": _export,
     "voc_submission": _voc_submission,

@@ -10,9 +10,11 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_debias.bias.pairs import PairSource
+from lightning_debias.callbacks import AtomicCheckpointIO
 from lightning_debias.cli.checkpoints import default_checkpoints
 from lightning_debias.cli.pairs import with_monitor
 from lightning_debias.cli.parser import Parser
@@ -156,6 +158,10 @@ class DebiasCLI(LightningCLI):
         has_own = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
         if config.enable_checkpointing is not False and not has_own:
             callbacks = [*callbacks, *default_checkpoints(config.limit_val_batches != 0)]
+        plugins = config.plugins if isinstance(config.plugins, list) else [config.plugins]
+        has_writer = any(isinstance(plugin, CheckpointIO) for plugin in plugins)
+        if not has_writer and str(config.strategy).startswith(("auto", "ddp")):
+            kwargs["plugins"] = [*filter(None, plugins), AtomicCheckpointIO()]
         saved = self._record.pairs if self._record else []
         callbacks = with_monitor(callbacks, self._get(self.config, "pairs"), saved)
         kwargs["callbacks"] = [*callbacks, EpochLine()]

@@ -3,6 +3,7 @@
 docs/checkpoints.md lists the fields. Everything is a tensor or a plain value.
 """
 
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -94,7 +95,12 @@ def check_new_file(path: str | Path) -> Path:
 def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
     """Write a checkpoint whole, or not at all."""
     with replacing(path) as draft, draft.open("wb") as file:
-        torch.save(checkpoint, file)
+        try:
+            torch.save(checkpoint, file)
+        except RuntimeError as error:  # torch's writer hides a full disk behind its own error.
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:

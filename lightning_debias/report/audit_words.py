@@ -9,8 +9,8 @@ from lightning_debias.errors import some
 
 Figures = Mapping[str, Any]
 _IN_A_TERMINAL = 8
+_OVERLAY = "examples/methods/context_offset.yaml"
 _TELLING = 0.03  # A smaller difference in a rate would hide the fault, so AUROC is quoted.
-_ADVISED = {"ContextOffset": "context_offset", "WeightedLoss": "weighted_loss"}
 
 
 class Origin(NamedTuple):
@@ -20,11 +20,13 @@ class Origin(NamedTuple):
         config: The config of the run that trained it.
         methods: The names of the callbacks that the run had.
         flags: The options that name the model and the images.
+        can_refit: Whether it is a checkpoint with a linear head.
     """
 
     config: str | None = None
     methods: Collection[str] = ()
     flags: Sequence[str] = ()
+    can_refit: bool = False
 
 
 def verdict(pair: Figures) -> str:
@@ -118,31 +120,37 @@ def next_steps(metrics: Figures, origin: Origin, pairs_file: Path) -> list[tuple
         "Look at each pair's photos below. If the worst mistakes are wrong labels, mend those "
         f"first. Delete from {pairs_file.name} any pair whose context you want the model to use."
     )
-    fix = (
-        "Train again with the context offset and the weighted loss. They aim at a gain out of "
-        "context, and usually cost something within it."
-    )
+    steps, retrain = [(check, "")], "Train again with the context offset"
+    if origin.can_refit:
+        faults = [fault for pair in metrics["pairs"] for fault in pair["faults"]]
+        goal = ["--goal", "false_alarm"] if 2 * faults.count("misses") < len(faults) - 1 else []
+        named = zip(origin.flags[::2], origin.flags[1::2], strict=True)
+        own = [part for flag in named if flag[0] != "--split" for part in flag]
+        quick = _command("refit", [*own, "--pairs", pairs, *goal, "--out", "NEW.ckpt"])
+        steps.append(("Refit the last layer, which takes one pass over the photos:", quick))
+        retrain = "Or, if that gains too little, train again with the context offset"
+    retrain += ". It aims at a gain out of context, and usually costs something within it"
     if origin.config:
-        overlays = [
-            f"examples/methods/{file}.yaml"
-            for name, file in _ADVISED.items()
-            if name not in origin.methods
-        ]
-        configs = [part for file in (origin.config, *overlays) for part in ("--config", file)]
-        train = _command("fit", [*configs, "--pairs", pairs])
-    else:
-        fix += " With PyTorch Lightning, add two callbacks, and name your last layer:"
-        train = (
-            "from lightning_debias.callbacks import ContextOffset, WeightedLoss\n\n"
-            f"offset = ContextOffset({pairs!r}, classes=CLASS_NAMES, classifier='net.fc')\n"
-            "Trainer(callbacks=[offset, WeightedLoss()]).fit(module, loader)"
+        overlay = [] if "ContextOffset" in origin.methods else ["--config", _OVERLAY]
+        steps.append(
+            (
+                f"{retrain}:",
+                _command("fit", ["--config", origin.config, *overlay, "--pairs", pairs]),
+            )
         )
+    else:
+        code = (
+            "from lightning_debias.callbacks import ContextOffset\n\n"
+            f"offset = ContextOffset({pairs!r}, classes=CLASS_NAMES, classifier='net.fc')\n"
+            "Trainer(callbacks=[offset]).fit(module, loader)"
+        )
+        steps.append((f"{retrain}. With Lightning, add a callback and name your last layer:", code))
     compare = f"audit(model, loader, CLASS_NAMES, after=new_model, pairs={pairs!r}, out='after')"
     if origin.flags:
         again = ["--pairs", pairs, "--out", f"{pairs_file.parent}_after", "--after"]
         new = "NEW.csv" if "--scores" in origin.flags else "NEW.ckpt"
         compare = _command("audit", [*origin.flags, *again, new])
-    return [(check, ""), (fix, train), ("See whether that was a good trade:", compare)]
+    return [*steps, ("See whether that was a good trade:", compare)]
 
 
 def _command(name: str, arguments: list[str]) -> str:

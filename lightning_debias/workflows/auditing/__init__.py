@@ -16,13 +16,13 @@ from lightning_debias.data.readers.base import split_name
 from lightning_debias.data.score_files import ScoreKind
 from lightning_debias.errors import InputError, check_choice
 from lightning_debias.hardware import choose_device
-from lightning_debias.labels import checked_classes
 from lightning_debias.metrics.thresholds import Thresholds
 from lightning_debias.models.checkpoint import read_checkpoint
 from lightning_debias.report.audit_words import Origin
 from lightning_debias.workflows.auditing import from_files, from_modules
 from lightning_debias.workflows.auditing.result import FILES, Audit
 from lightning_debias.workflows.auditing.search import AuditOptions
+from lightning_debias.workflows.networks import class_names, left_as_found
 from lightning_debias.workflows.saved_data import data_of
 
 __all__ = ["Audit", "AuditOptions", "audit", "audit_files"]
@@ -60,10 +60,9 @@ def audit(
     """
     settings = AuditOptions(**options)
     check_choice("score_kind", score_kind, get_args(ScoreKind))
-    if classes is None and (classes := getattr(model, "classes", None)) is None:
-        raise InputError("audit needs the class names: give it classes=[...].")
-    models, names = [model] if after is None else [model, after], checked_classes(classes)
-    with from_modules.left_as_found(models):
+    models = [model] if after is None else [model, after]
+    names = class_names(models[-1], class_names(model, classes))
+    with left_as_found(models):
         case = from_modules.assemble(
             models, loader, names, (inputs, targets), score_kind, thresholds, feature_map
         )
@@ -138,6 +137,8 @@ def audit_files(
             else from_files.from_score_file(file, table, score_kind)
             for file in files
         ]
+        head = read[0].model.head if read[0].model else None
+        origin = origin._replace(can_refit=isinstance(head, nn.Linear) and head.bias is not None)
         case = from_files.assemble(source, split, table, read, thresholds)
         del read
         result = Audit.of(replace(case, notes=list(notes)), settings, origin)

@@ -1,41 +1,25 @@
 """Assemble an audit's case from any network and loader."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from lightning_utilities import apply_to_collection
 from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_debias.callbacks.access import BatchKey, pick, pick_targets
 from lightning_debias.data.score_files import ScoreKind
-from lightning_debias.errors import InputError, describe_class_mismatch
+from lightning_debias.errors import InputError
 from lightning_debias.labels import checked
 from lightning_debias.metrics.thresholds import Thresholds, checked_thresholds
 from lightning_debias.models.classifier import MultiLabelClassifier
 from lightning_debias.models.saliency import evidence_maps
 from lightning_debias.report.pictures import as_picture
 from lightning_debias.workflows.auditing.case import Case, Scored, Viewer
+from lightning_debias.workflows.networks import as_input
 
 _NO_MAPS = "There are no maps, because the model gave no gradient:"
-
-
-@contextmanager
-def left_as_found(models: Sequence[nn.Module]) -> Iterator[None]:
-    """Put networks in eval mode, and afterwards restore their modes and the random state."""
-    modes = {layer: layer.training for model in models for layer in model.modules()}
-    try:
-        with torch.random.fork_rng(devices=[]):
-            for model in models:
-                with suppress(NotImplementedError):  # An exported program has no modes.
-                    model.eval()
-            yield
-    finally:
-        for layer, mode in modes.items():
-            layer.training = mode
 
 
 def assemble(
@@ -48,11 +32,6 @@ def assemble(
     feature_map: str | None,
 ) -> Case:
     """Score a loader in one pass. No image is kept: those that are shown are fetched again."""
-    for model in models:
-        if isinstance(model, MultiLabelClassifier) and model.classes != classes:
-            raise InputError(
-                describe_class_mismatch("the model", model.classes, "classes", classes)
-            )
     batches, fetch = _replayable(loader)
     labels, places, outputs = [], list[tuple[int, int]](), [list[Tensor]() for _ in models]
     for number, batch in enumerate(batches):
@@ -84,7 +63,7 @@ def assemble(
         def maps(rows: Sequence[int], name: str) -> dict[str, Tensor]:
             # The figures stand without maps, and a user's network can refuse them in many ways.
             try:
-                images = _as_input(torch.stack([image(row) for row in rows]), model)
+                images = as_input(torch.stack([image(row) for row in rows]), model)
                 return evidence_maps(model, images, classes.index(name), feature_map)
             except (RuntimeError, IndexError, TypeError) as error:
                 if not any(note.startswith(_NO_MAPS) for note in notes):
@@ -132,21 +111,9 @@ def _replayable(loader: Any) -> tuple[Iterable[Any], Callable[[int], Any] | None
     return fixed, fetch
 
 
-def _as_input(inputs: Any, model: nn.Module) -> Any:
-    """Return a copy, which a network may change, on its device and in its precision."""
-    like = next((p for p in model.parameters() if p.is_floating_point()), None)
-
-    def convert(tensor: Tensor) -> Tensor:
-        if like is None:
-            return tensor.clone()
-        return tensor.to(like.device, like.dtype if tensor.is_floating_point() else None, copy=True)
-
-    return apply_to_collection(inputs, Tensor, convert)
-
-
 @torch.no_grad()
 def _logits(model: nn.Module, images: Any, kind: ScoreKind) -> Tensor:
-    output = model(_as_input(images, model))
+    output = model(as_input(images, model))
     if isinstance(output, Mapping):
         output = output.get("logits", output)
     if not isinstance(output, Tensor):

@@ -128,10 +128,12 @@ def _faulty(
         proven = eligible[fault] & (corrected(z_scores, tests, fault) <= SIGNIFICANCE)
         # A class's other contexts mostly come along with the costliest.
         costs, contexts = gaps.where(proven, 0).max(dim=1)
-        for biased in costs.nonzero().flatten().tolist():
-            found.append((float(costs[biased]), (biased, int(contexts[biased])), fault))
+        order = costs.argsort(descending=True, stable=True)[: int((costs > 0).sum())].tolist()
+        for place, biased in enumerate(order):
+            found.append((place, -float(costs[biased]), (biased, int(contexts[biased])), fault))
     pairs: list[IndexPair] = []
-    for _, pair, fault in sorted(found, reverse=True):
+    # The faults take turns. False alarms cost more AUROC, and would crowd the misses out.
+    for *_, pair, fault in sorted(found):
         if len(pairs) <= options.k and pair not in pairs:
             figures = measure(case, model, pair)(np.ones((len(case.targets), 1), np.float32))
             if gap({name: float(value[0]) for name, value in figures.items()}, fault) >= LEAST_GAP:

@@ -1,0 +1,91 @@
+"""Choose how to refit, on held-out images."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_debias.errors import check_choice, check_fraction
+from lightning_debias.metrics.resampling import Array, interval, mean_of, pair_figures, resample
+from lightning_debias.workflows.refitting.rows import Features, Setting, biased_columns
+
+Goal = Literal["exclusive_AP", "false_alarm"]
+SETTINGS = [
+    Setting(*values) for values in itertools.product((0, 0.25, 0.5, 0.75, 1), (1, 10), (0.3, 0.03))
+]
+_LEAST_GAIN = 0.01  # As a share of the figure. A smaller one is not worth a new model.
+_FIGURES = ("exclusive_AP", "cooccur_AP", "false_alarm")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RefitOptions:
+    """What a refit aims at.
+
+    Args:
+        goal: The most "exclusive_AP", or the lowest rate of "false_alarm" on context-only images.
+        max_cooccur_loss: How much co-occur mAP may be lost for it, as a fraction.
+    """
+
+    goal: Goal = "exclusive_AP"
+    max_cooccur_loss: float = 0.01
+
+    def __post_init__(self) -> None:
+        """Check the values."""
+        check_choice("goal", self.goal, get_args(Goal))
+        check_fraction("max_cooccur_loss", self.max_cooccur_loss)
+
+
+class Choice(NamedTuple):
+    """The place of the best of ``SETTINGS``, or None, and the logits and figures it leads to."""
+
+    place: int | None
+    logits: Tensor
+    before: dict[str, float]
+    after: dict[str, float]
+
+
+def choose(
+    held: Features,
+    pairs: Sequence[tuple[int, int]],
+    changes: tuple[Tensor, Tensor],
+    thresholds: Sequence[float],
+    options: RefitOptions,
+) -> Choice:
+    """Return the best setting within the limit, if a paired bootstrap shows that it helps."""
+    cuts = torch.tensor(thresholds, dtype=torch.float64).logit().tolist()
+    labels, sign = held.targets.numpy(), 1 if options.goal == "exclusive_AP" else -1
+
+    def logits_of(index: int) -> Tensor:
+        logits = held.logits.clone()
+        logits[:, biased_columns(pairs)] += held.values @ changes[0][index].T + changes[1][index]
+        return logits
+
+    def figures(logits: Tensor, resamples: int = 0) -> dict[str, Array]:
+        measures = [
+            pair_figures(logits[:, b].numpy(), labels[:, b], labels[:, c], cuts[b])
+            for b, c in pairs
+        ]
+        by_pair = resample(measures, len(labels), resamples)
+        return {name: mean_of([own[name] for own in by_pair]) for name in _FIGURES}
+
+    def plain(series: dict[str, Array]) -> dict[str, float]:
+        return {name: float(own[0]) for name, own in series.items()}
+
+    drawn = figures(held.logits, 500)
+    before, tried = plain(drawn), [plain(figures(logits_of(n))) for n in range(len(SETTINGS))]
+    gains = {
+        index: sign * (own[options.goal] - before[options.goal])
+        for index, own in enumerate(tried)
+        if own["cooccur_AP"] >= before["cooccur_AP"] - options.max_cooccur_loss
+        and not np.isnan(own[options.goal])
+    }
+    if gains:
+        best = max(gains, key=gains.__getitem__)
+        change = figures(logits_of(best), 500)[options.goal] - drawn[options.goal]
+        if gains[best] >= _LEAST_GAIN * before[options.goal] and interval(sign * change)[0] > 0:
+            return Choice(best, logits_of(best), before, tried[best])
+    return Choice(None, held.logits, before, before)

@@ -1,0 +1,71 @@
+"""What a refit did."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from lightning_debias.workflows.refitting.rows import Setting
+
+_TITLES = {
+    "exclusive_AP": "Exclusive mAP",
+    "cooccur_AP": "Co-occur mAP",
+    "false_alarm": "False alarms in context",
+}
+
+Rates = tuple[float, float]
+
+
+@dataclass(frozen=True, repr=False)
+class Refit:
+    """Printing it gives the figures, which are those of the held-out images.
+
+    Attributes:
+        pairs: The (biased, context) names.
+        setting: How the rows were refitted, or None if nothing helped and nothing was changed.
+        images: How many images were held out.
+        before: The means over the pairs of exclusive_AP, cooccur_AP and false_alarm.
+        after: The same, afterwards.
+        rates: Each biased class's (precision, recall) at its threshold, before and after.
+    """
+
+    pairs: list[tuple[str, str]]
+    setting: Setting | None
+    images: int
+    before: dict[str, float]
+    after: dict[str, float]
+    rates: dict[str, tuple[Rates, Rates]]
+
+    def __repr__(self) -> str:
+        """Return the summary."""
+        if self.setting is None:
+            cause = "No class is shown to lean on context"
+            if self.pairs:
+                cause = "No refit is shown to help within the limit on co-occur mAP"
+            return f"{cause}, on {self.images:,} held-out images, so nothing is changed."
+        width = max(map(len, [*_TITLES.values(), *self.rates]))
+        lines = [
+            f"Refitted {len(self.rates)} classes, with an offset of {self.setting.strength} and a "
+            f"weight of {self.setting.weight}.",
+            f"These {self.images:,} held-out images chose that, so their gain is a little high.\n",
+            *(
+                f"{title:{width}}  {_change(self.before[k], self.after[k])}"
+                for k, title in _TITLES.items()
+            ),
+            f"\n{'At the thresholds':{width}}  {'Precision':>14}  {'Recall':>14}",
+            *(
+                f"{name:{width}}  " + "  ".join(map(_change, *own))
+                for name, own in self.rates.items()
+            ),
+        ]
+        return "\n".join(lines)
+
+
+def precision_and_recall(logits: Tensor, labels: Tensor, threshold: float) -> Rates:
+    """Return both for one class. A precision with no predictions is 0."""
+    reported = (logits.double().sigmoid() >= threshold) & (labels >= 0)
+    hits = int((reported & (labels == 1)).sum())
+    return hits / max(int(reported.sum()), 1), hits / max(int((labels == 1).sum()), 1)
+
+
+def _change(before: float, after: float) -> str:
+    return f"{100 * before:5.1f} -> {100 * after:5.1f}"

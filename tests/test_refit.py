@@ -1,0 +1,127 @@
+import copy
+import weakref
+
+import pytest
+import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import average_precision_score, precision_score, recall_score
+from torch import nn
+
+from lightning_debias import InputError, load_model, refit
+from lightning_debias.workflows.refitting.rows import Features, Setting, fit_changes
+from tests.helpers import EXAMPLES, QUIET, read_csv, run_cli
+
+NAMES, PAIRS = ["skis", "person", "snow"], [("skis", "person")]
+
+
+def sample(seed, together=0.9, images=3000):
+    """Each feature is noisy evidence of one class."""
+    generator = torch.Generator().manual_seed(seed)
+    labels = torch.rand(images, 3, generator=generator) < 0.2
+    labels[:, 1] = torch.rand(images, generator=generator) < torch.where(
+        labels[:, 0], together, 0.2
+    )
+    noise = torch.randn(images, 3, generator=generator) * torch.tensor([0.45, 0.1, 0.3])
+    return labels + noise + 3, labels.float()
+
+
+def trained(images, labels):
+    model = nn.Sequential(nn.Dropout(), nn.Linear(3, 3)).requires_grad_(False)
+    for column in range(3):
+        fitted = LogisticRegression(C=100, max_iter=500).fit(images, labels[:, column])
+        model[1].weight[column] = torch.from_numpy(fitted.coef_)
+        model[1].bias[column] = fitted.intercept_.item()
+    return model
+
+
+def average_precisions(model, images, labels):
+    groups = [(labels[:, 0] == 0) | (labels[:, 1] == context) for context in (0, 1)]
+    return [average_precision_score(labels[g, 0], model[1](images)[g, 0]) for g in groups]
+
+
+@pytest.mark.parametrize("pairs", [PAIRS, None])
+def test_it_gains_on_new_images_within_the_limit_and_touches_nothing_else(pairs):
+    train, held, new = (sample(seed) for seed in range(3))
+    before = trained(*train)
+    after = copy.deepcopy(before)
+    options = {"held_out": [held], "max_cooccur_loss": 0.03, "thresholds": 0.3}
+    result = refit(after, [train], NAMES, "1", pairs, **options)
+    assert result.pairs == PAIRS
+    assert after.training
+    assert after[1](new[0])[:, 1:].equal(before[1](new[0])[:, 1:])
+    assert average_precisions(after, *new)[0] > average_precisions(before, *new)[0] + 0.05
+
+    figures = [average_precisions(model, *held) for model in (before, after)]
+    assert [result.after["exclusive_AP"], result.after["cooccur_AP"]] == pytest.approx(
+        figures[1], abs=1e-4
+    )
+    assert figures[1][1] >= figures[0][1] - 0.03
+    reported = after[1](held[0])[:, 0].sigmoid() >= 0.3
+    expected = [score(held[1][:, 0], reported) for score in (precision_score, recall_score)]
+    assert result.rates["skis"][1] == pytest.approx(expected)
+    means = [model[1](train[0])[:, 0].sigmoid().mean().item() for model in (before, after)]
+    assert means[1] == pytest.approx(means[0], abs=1e-4)
+
+
+def test_fewer_false_alarms_from_one_loader():
+    model = trained(*sample(0))
+    result = refit(model, [sample(1)], NAMES, "1", PAIRS, goal="false_alarm", max_cooccur_loss=0.2)
+    assert result.after["false_alarm"] < result.before["false_alarm"] / 2
+
+
+@pytest.mark.parametrize("pairs", [PAIRS, None])
+def test_a_fair_model_is_left_alone(pairs):
+    model = trained(*sample(0, together=0.2))
+    model[1].weight[0, 1:] = 0
+    state = copy.deepcopy(model.state_dict())
+    result = refit(model, [sample(1, 0.2)], NAMES, "1", pairs, held_out=[sample(2, 0.2)])
+    assert "nothing is changed" in str(result)
+    torch.testing.assert_close(model.state_dict(), state, atol=0, rtol=0)
+
+
+def test_the_rows_are_a_weighted_ridge_regressions():
+    images, labels = sample(0, images=500)
+    labels[:50, 0] = -1
+    known, exclusive = labels[:, 0] >= 0, (labels[:, 0] == 1) & (labels[:, 1] == 0)
+    seen = Features(images, torch.zeros(500, 3), labels.char())
+    change = fit_changes(seen, [(0, 1)], [Setting(0, 10, 0.03)])[0][0, 0]
+    strength = 0.03 * 500 * images.var(dim=0, correction=0).mean().item()
+    oracle = LogisticRegression(C=1 / strength, tol=1e-8, max_iter=1000)
+    oracle.fit(images[known].double(), labels[known, 0], (1 + 9 * exclusive)[known])
+    assert change.tolist() == pytest.approx(oracle.coef_[0], abs=0.01)
+
+
+def test_no_image_is_kept():
+    batches = []
+
+    def stream():
+        for seed in range(5):
+            assert sum(batch() is not None for batch in batches) <= 1
+            images, labels = sample(seed, images=50)
+            batches.append(weakref.ref(images))
+            yield images, labels
+
+    refit(trained(*sample(0)), stream(), NAMES, "1", PAIRS)
+    assert len(batches) == 5
+
+
+@pytest.mark.parametrize(
+    ("classifier", "message"),
+    [(None, "Likely: '1'"), ("0", "is Dropout"), ("fc", "no layer named")],
+)
+def test_the_wrong_layer(classifier, message):
+    with pytest.raises(InputError, match=message):
+        refit(trained(*sample(0)), [], NAMES, classifier, PAIRS)
+
+
+def test_the_command(capsys):
+    run_cli(f"fit --config {EXAMPLES}/singh_scenes.yaml --trainer.callbacks [EMA] {QUIET}")
+    old, pairs = "lightning_logs/version_0/checkpoints/last.ckpt", "--pairs [[ring,square]]"
+    run_cli(f"refit --ckpt_path {old} --out new.ckpt {pairs} --max_cooccur_loss 0.3")
+    assert "Precision" in capsys.readouterr().out
+    before, after = (load_model(path).head.weight for path in (old, "new.ckpt"))
+    assert (before != after).any(dim=1).tolist() == [False] * 4 + [True, False]
+    run_cli(f"validate --ckpt_path {old} {pairs} {QUIET}")
+    run_cli(f"validate --ckpt_path new.ckpt {QUIET}")
+    scores = [read_csv(f"lightning_logs/version_{n}/metrics.csv")[-1] for n in (1, 2)]
+    assert float(scores[1]["val/exclusive_mAP"]) > float(scores[0]["val/exclusive_mAP"])
