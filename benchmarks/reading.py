@@ -26,6 +26,7 @@ from torch.utils.data import DataLoader
 
 from lightning_debias.data import read_labels
 from lightning_debias.data.dataset import PhotoDataset
+from lightning_debias.data.notes import collecting
 
 
 def megabytes(file: str, field: str) -> float:
@@ -36,7 +37,8 @@ def megabytes(file: str, field: str) -> float:
 
 def _read(path: Path) -> tuple[float, float]:
     before, start = megabytes("status", "VmRSS"), time.perf_counter()
-    read_labels(path)
+    with collecting():
+        read_labels(path)
     return time.perf_counter() - start, megabytes("status", "VmHWM") - before
 
 

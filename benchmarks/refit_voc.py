@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from lightning_debias import load_model, refit
+from lightning_debias import MultiLabelClassifier, refit
 from lightning_debias.bias import index_pairs
 from lightning_debias.metrics import context_average_precision
 from lightning_debias.models.checkpoint import data_settings, read_checkpoint
@@ -25,7 +25,8 @@ from lightning_debias.workflows.saved_data import data_of
 @torch.no_grad()
 def measure(path: Path, timed: bool) -> list[float]:
     """Return the change in exclusive and co-occur mAP, in points."""
-    checkpoint, model = read_checkpoint(path), load_model(path)
+    checkpoint = read_checkpoint(path)
+    model = MultiLabelClassifier.load_from_checkpoint(path, "cpu", weights_only=True).eval()
     data = data_of(checkpoint, {"skew": data_settings(checkpoint)["skew"]})
     train, val = (data.table_dataloader(data.table(role)) for role in ("train", "val"))
     start = time.perf_counter()

@@ -100,9 +100,12 @@ def test_too_few_images_are_marked_and_not_judged():
     assert result.pairs == [("0", "1")]
 
 
-def test_the_evidence_is_mann_and_whitneys():
+@pytest.mark.parametrize("other", [0, -1])
+def test_the_evidence_is_mann_and_whitneys(other):
     scores, labels = skewed(1, images=500)
-    evidence = weigh_evidence(torch.tensor(scores), torch.tensor(labels).char(), 2)
+    targets = torch.tensor(labels).char()
+    targets[:9, 7] = other
+    evidence = weigh_evidence(torch.tensor(scores), targets, 2)
     for fault, side in (("misses", labels[:, 0]), ("false_alarms", ~labels[:, 0])):
         groups = [side & labels[:, 3], side & ~labels[:, 3]]
         test = mannwhitneyu(*(scores[g, 0] for g in groups), False, "greater", method="asymptotic")

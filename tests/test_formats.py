@@ -81,6 +81,7 @@ def test_the_photos_need_not_be_there(name, tmp_path):
     known = write(name, tmp_path)
     for file in [*tmp_path.rglob("*.jpg"), *tmp_path.rglob("*.png")]:
         file.unlink()
+    assert "The photos are" not in str(inspect(tmp_path)["notes"])
     labelled = {stem: labels for stem, labels in contents(read_labels(tmp_path)).items() if labels}
     assert labelled == {stem: labels for _, stem, labels in known.rows() if labels}
 
@@ -104,6 +105,12 @@ def test_maps_and_2014_photos_need_no_json(tmp_path):
     for file in tmp_path.glob("annotations/*.json"):
         file.unlink()
     assert_reads(tmp_path, known)
+
+
+def test_maps_are_not_taken_for_their_photos(tmp_path):
+    layouts.stuff_maps(tmp_path, truth(classes=COCO_STUFF), 2017)
+    shutil.rmtree(tmp_path / "val2017")
+    assert {path.parent for path in read_labels(tmp_path, "val").paths} == {tmp_path / "val2017"}
 
 
 def test_a_photo_with_no_stuff_record_has_unknown_stuff(tmp_path):

@@ -33,17 +33,15 @@ def weigh_evidence(
     """
     columns = range(scores.shape[1]) if columns is None else columns
     shuffle = np.random.default_rng(0).permutation(len(scores))
-    values, labels = scores.numpy(), targets.numpy()
-    orders = [shuffle[np.argsort(values[shuffle, column], kind="stable")] for column in columns]
+    values, labels = (own[:, list(columns)].T.contiguous().numpy() for own in (scores, targets))
+    orders = [shuffle[own[shuffle].argsort()] for own in values]
     contexts, evidence = [(targets == label).double() for label in (1, 0)], {}
     for fault, label in (("misses", 1), ("false_alarms", 0)):
         # An image's rank on its own side, and the share of the other side that it outscores.
         ranks, wins = np.zeros((2, len(columns), len(scores)))
-        for place, (column, order) in enumerate(zip(columns, orders, strict=True)):
-            own, beaten = (
-                labels[order, column] == label,
-                (labels[order, column] == 1 - label).cumsum(),
-            )
+        for place, order in enumerate(orders):
+            ordered = labels[place][order]
+            own, beaten = ordered == label, (ordered == 1 - label).cumsum()
             if beaten[-1] >= min_images:
                 ranks[place, order[own]] = np.arange(1, own.sum() + 1)
                 wins[place, order[own]] = beaten[own] / beaten[-1]
@@ -68,10 +66,16 @@ def context_shares(targets: Tensor) -> Tensor:
 def _compare(ranks: Tensor, wins: Tensor, contexts: list[Tensor], min_images: int) -> Evidence:
     """Compare the images with each context to those without. A rank of 0 is no member."""
     members = (ranks > 0).double()
-    (n1, n0), (sum1, sum0), (wins1, wins0) = (
-        [x @ c for c in contexts] for x in (members, ranks, wins)
-    )
-    n, squares = n1 + n0, ranks.square() @ (contexts[0] + contexts[1])
+    has, lacks = contexts
+    complete = bool((has + lacks).all())  # With no unknown label, half the products are not needed.
+
+    def by_context(values: Tensor) -> tuple[Tensor, Tensor]:
+        with_it = values @ has
+        return with_it, values.sum(dim=1, keepdim=True) - with_it if complete else values @ lacks
+
+    (n1, n0), (sum1, sum0), (wins1, wins0) = map(by_context, (members, ranks, wins))
+    n, squares = n1 + n0, ranks.square()
+    squares = squares.sum(dim=1, keepdim=True) if complete else squares @ (has + lacks)
     variance = (squares - (sum1 + sum0).square() / n) / (n - 1)
     z_scores = (sum1 / n1 - sum0 / n0) / (variance * (1 / n1 + 1 / n0)).sqrt()
     return Evidence(

@@ -4,6 +4,7 @@ import zipfile
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -13,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_debias.data.readers.base import folder_split
+from lightning_debias.data.readers.base import collector_paused, folder_split
 from lightning_debias.data.readers.locate import photo_key
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.readers.sheets.cells import stream_rows
@@ -41,6 +42,7 @@ class ScoreFile(NamedTuple):
     other_columns: list[str]
 
 
+@collector_paused()
 def read_scores(file: Path, classes: Sequence[str], kind: ScoreKind) -> ScoreFile:
     """Read a table with a column of photo names and a column for each class, row by row."""
     if zipfile.is_zipfile(file):
@@ -81,6 +83,7 @@ def read_scores(file: Path, classes: Sequence[str], kind: ScoreKind) -> ScoreFil
     return ScoreFile(names, list(places), scores if kind == "logits" else scores.logit_(), others)
 
 
+@collector_paused()
 def match_photos(names: Sequence[str], paths: Sequence[Path], file: Path) -> dict[int, int]:
     """Return the row in ``names`` of each row of ``paths`` that has one.
 
@@ -90,22 +93,29 @@ def match_photos(names: Sequence[str], paths: Sequence[Path], file: Path) -> dic
     own = [tuple(filter(None, name.replace("\\", "/").split("/"))) or ("",) for name in names]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise InputError(f"{file} has more than one row for {some(repeated)}.")
-    parts, spellings = [path.parts for path in paths], (str, photo_key)
-    tries = [found for spell in spellings if (found := _match(own, parts, spell)) is not None]
+    parts = [path.parts for path in paths]
+    exact = _match(own, parts, str)
+    loose = None if exact and len(exact) == len(names) else _match(own, parts, photo_key)
+    tries = [found for found in (exact, loose) if found is not None]
     if not tries:
         raise InputError(
             f"Several labelled photos have a name that {file} gives without its folder. Give "
             "--split, or name the photos with their folders."
         )
-    best = {k: row for k, row in max(tries, key=len).items() if _may_be(own[row], parts[k])}
+    best = {
+        k: row
+        for k, row in max(tries, key=len).items()
+        if _may_be(own[row][-3:-1], parts[k][-3:-1])
+    }
     if not best:
         raise InputError(f"No photo in {file} ({some(names, 2)}) is labelled ({some(paths, 2)}).")
     return best
 
 
-def _may_be(*photos: tuple[str, ...]) -> bool:
+@lru_cache(maxsize=1024)
+def _may_be(*folders: tuple[str, ...]) -> bool:
     """Whether namesakes are not in the folders of different splits."""
-    splits = [{folder_split(Path(name)) for name in parts[-3:-1]} - {None} for parts in photos]
+    splits = [{folder_split(Path(name)) for name in names} - {None} for names in folders]
     return not all(splits) or bool(set.intersection(*splits))
 
 
@@ -132,7 +142,7 @@ def _class_columns(header: list[str], classes: Sequence[str]) -> dict[str, int]:
 def _numbers(cells: list[str]) -> NDArray[np.float64]:
     """Return the cells' values, with NaN for what is no number."""
     with suppress(ValueError):
-        return np.array(cells, np.float64)
+        return np.fromiter(map(float, cells), np.float64, len(cells))
     numbers = np.full(len(cells), np.nan)
     for place, cell in enumerate(cells):
         with suppress(ValueError):

@@ -81,10 +81,12 @@ class LabelTable:
 
     def without_repeats(self) -> "LabelTable":
         """Return the first row of each photo."""
+        if len({path.name for path in self.paths}) == len(self):  # Quicker than whole paths.
+            return self
         first: dict[str, int] = {}
         for row, path in enumerate(self.paths):
             first.setdefault(str(path), row)
-        return self if len(first) == len(self) else self.select(torch.tensor([*first.values()]))
+        return self.select(torch.tensor([*first.values()]))
 
     def with_class_order(self, classes: Sequence[str]) -> "LabelTable":
         """Return the same labels with the columns in the order of ``classes``."""

@@ -3,12 +3,14 @@
 Weights are (N, R) arrays: how often each of N images is drawn in each of R resamples.
 """
 
+import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.sparse import csr_array
+from scipy.sparse import csc_array
 
 Array = NDArray[np.floating]
 Mask = NDArray[np.bool_]
@@ -20,27 +22,29 @@ _AT_ONCE = 100
 class Contest:
     """Some images that should score high, ranked against some that should not."""
 
-    def __init__(self, scores: Array, positive: Mask, negative: Mask) -> None:
+    def __init__(self, scores: Array, positive: Mask, negative: Mask, with_ap: bool = True) -> None:
         # All that matters of a negative is which positives it lies between, or ties with.
-        levels = np.unique(scores[positive])
-        low = np.searchsorted(levels, scores, "left")
-        high = np.searchsorted(levels, scores, "right")
-        self._positives = _summing(low, positive, len(levels))
-        self._negatives = _summing(low + high, negative, 2 * len(levels) + 1)
+        levels = np.unique(-scores[positive])
+        above = np.searchsorted(levels, -scores, "left")
+        down_to = np.searchsorted(levels, -scores, "right")
+        self._positives = _summing(above, positive, len(levels))
+        self._negatives = _summing(down_to, negative, len(levels) + 1)
+        self._ties = _summing(above, negative & (above < down_to), len(levels))
+        self._with_ap = with_ap
 
     def __call__(self, weights: Array) -> dict[str, Array]:
-        """Return the (R,) ``AP`` and ``AUROC``, as scikit-learn gives them with sample weights."""
-        hits, negatives = self._positives @ weights, self._negatives @ weights
-        at_least = negatives[::-1].cumsum(axis=0)[::-1]
-        ahead, found = at_least[1::2], hits[::-1].cumsum(axis=0)[::-1]
-        total = hits.sum(axis=0)
-        precise = hits * found / np.maximum(found + ahead, 1)
-        losses = hits * (ahead - negatives[1::2] / 2)
+        """Return the (R,) ``AUROC`` and ``AP``, as scikit-learn gives them with sample weights."""
+        hits, ahead = self._positives @ weights, (self._negatives @ weights).cumsum(axis=0)
+        ahead, negatives, positives = ahead[:-1], ahead[-1], hits.sum(axis=0)
+        ties = self._ties @ weights if self._ties.nnz else 0
         with np.errstate(invalid="ignore", divide="ignore"):
-            return {
-                "AP": precise.sum(axis=0, dtype=float) / total,
-                "AUROC": 1 - losses.sum(axis=0, dtype=float) / total / at_least[0],
-            }
+            losses = (hits * (ahead + ties / 2)).sum(axis=0, dtype=float)
+            figures = {"AUROC": 1 - losses / positives / negatives}
+            if self._with_ap:
+                found = hits.cumsum(axis=0)
+                precise = hits * found / np.maximum(found + ahead + ties, 1)
+                figures["AP"] = precise.sum(axis=0, dtype=float) / positives
+        return figures
 
 
 def pair_figures(
@@ -58,9 +62,11 @@ def pair_figures(
     found = {"exclusive": present & (context == 0), "cooccur": present & (context == 1)}
     lacking = {"context_only": absent & (context == 1), "neither": absent & (context == 0)}
     contests = {name: Contest(logits, group, absent) for name, group in found.items()}
-    contests |= {name: Contest(logits, present, group) for name, group in lacking.items()}
+    contests |= {
+        name: Contest(logits, present, group, with_ap=False) for name, group in lacking.items()
+    }
     groups = np.stack([*found.values(), *lacking.values()])
-    counts = csr_array(np.vstack([groups & fires, groups]), dtype=np.float32)
+    counts = csc_array(np.vstack([groups & fires, groups]), dtype=np.float32)
     rates = ("exclusive_recall", "cooccur_recall", "false_alarm", "false_alarm_neither")
 
     def figures(weights: Array) -> dict[str, Array]:
@@ -81,9 +87,11 @@ def resample(
 
     The same seed draws the same resamples, so the difference of two models' figures is paired.
     """
-    parts = [
-        [measure(weights) for measure in measures] for weights in _draws(images, resamples, seed)
-    ]
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:  # NumPy and SciPy free the GIL.
+        parts = [
+            [job.result() for job in [pool.submit(measure, weights) for measure in measures]]
+            for weights in _draws(images, resamples, seed)
+        ]
     return [
         {name: np.concatenate([part[name] for part in own]) for name in own[0]}
         for own in zip(*parts, strict=True)
@@ -103,10 +111,10 @@ def interval(series: Array) -> list[float]:
     return list(map(float, np.percentile(drawn, [2.5, 97.5]))) if len(drawn) else [np.nan] * 2
 
 
-def _summing(bins: NDArray[np.intp], members: Mask, size: int) -> csr_array:
+def _summing(bins: NDArray[np.intp], members: Mask, size: int) -> csc_array:
     """Return the matrix that adds up the members' weights in each bin."""
     rows = np.flatnonzero(members)
-    return csr_array((np.ones(len(rows), np.float32), (bins[rows], rows)), (size, len(members)))
+    return csc_array((np.ones(len(rows), np.float32), (bins[rows], rows)), (size, len(members)))
 
 
 def _draws(images: int, resamples: int, seed: int) -> Iterator[Array]:

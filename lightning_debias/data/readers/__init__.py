@@ -19,7 +19,7 @@ from lightning_debias.data.readers import (
     voc_xml,
     yolo,
 )
-from lightning_debias.data.readers.base import Found, split_name
+from lightning_debias.data.readers.base import Found, collector_paused, split_name
 from lightning_debias.data.readers.options import Format, ReadOptions
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError, some
@@ -43,6 +43,7 @@ _ROBOFLOW_COPY = re.compile(r"([^/]+)\.rf\.[0-9a-zA-Z]+(?:\.\w+)?$")
 class LabelSource:
     """A data set on disk. Each split is read when first asked for, and only once."""
 
+    @collector_paused()
     def __init__(self, path: str | Path, options: ReadOptions) -> None:
         self.path = Path(path).expanduser().absolute()
         self.format, self._found = _recognise(self.path, options)
@@ -58,6 +59,7 @@ class LabelSource:
         if split not in self.splits:
             raise InputError(f"{self.path} has no labelled split {split!r}. It has {self.splits}.")
 
+    @collector_paused()
     def read(self, split: str) -> LabelTable:
         """Return one split's labels."""
         self.check_split(split)
@@ -65,6 +67,7 @@ class LabelSource:
             self._tables[split] = _grouped(self._found.splits[split](), self._pattern)
         return self._tables[split]
 
+    @collector_paused()
     def read_all(self) -> LabelTable:
         """Return every labelled photo, once."""
         if len(self.splits) == 1:

@@ -1,7 +1,9 @@
 """What a reader provides, and the steps that several readers share."""
 
+import gc
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
@@ -72,6 +74,18 @@ class Found:
             return {name: table.with_classes(classes, 0) for name, table in tables.items()}
 
         return cls({name: partial(lambda key: read_all()[key], name) for name in splits})
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Reading makes many objects and no cycles, and looking for cycles would double its time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def split_name(word: str) -> str:

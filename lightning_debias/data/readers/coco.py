@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,7 @@ from lightning_debias.data.readers.locate import locate
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError
-from lightning_debias.text_files import read_text
+from lightning_debias.text_files import check_size, read_text
 
 _RELEASE = re.compile(r"(instances|stuff)_([a-z]+)(\d{4})\.json")
 _PLACES = ("*.json", "annotations/*.json", "*/*.json", "*/annotations/*.json")
@@ -34,7 +35,10 @@ Releases = dict[int, dict[str, Path]]
 def find(path: Path, options: ReadOptions) -> Found | None:
     """Recognise a folder of COCO files, or one file."""
     if path.is_file():
-        if path.suffix.lower() != ".json" or read_text(path).lstrip()[:1] == "[":
+        if (
+            path.suffix.lower() != ".json"
+            or _head(path).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] == b"["
+        ):
             return None
         if options.stuff:
             raise InputError("To join COCO-Stuff to COCO, give their folder as the root.")
@@ -91,9 +95,19 @@ def joined(things: Parsed, stuff: Sequence[Parsed]) -> Parsed:
     return Parsed(things.names, classes, np.hstack([things.targets, extra]), things.ids)
 
 
+def _head(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        return stream.read(4096)
+
+
 def _is_coco(file: Path) -> bool:
+    keys = ('"images"', '"annotations"', '"categories"')
+    if _is_large(file) and b"\0" not in _head(file):  # Decoding it would undo the cache's gain.
+        check_size(file)
+        with file.open("rb") as stream, mmap(stream.fileno(), 0, access=ACCESS_READ) as content:
+            return all(content.find(key.encode()) >= 0 for key in keys)
     text = read_text(file)
-    return all(f'"{key}"' in text for key in ("images", "annotations", "categories"))
+    return all(key in text for key in keys)
 
 
 def _exports(files: list[Path], root: Path, options: ReadOptions) -> Found:

@@ -94,13 +94,16 @@ def _scattered(
     for folder in folders:
         for key in listings.spellings(str(folder)):
             homes[key].append(folder)
-    if 2 * sum(photo_key(name) in homes for name in sample) <= len(sample):
+
+    def places(name: str) -> list[Path]:
+        spelt = ((folder, listings.find(folder, name)) for folder in homes.get(photo_key(name), ()))
+        return [folder / actual for folder, actual in spelt if actual]
+
+    if 2 * sum(bool(places(name)) for name in sample) <= len(sample):
         return None
     paths = []
     for name in names:
-        found = [
-            f / actual for f in homes.get(photo_key(name), ()) if (actual := listings.find(f, name))
-        ]
+        found = places(name)
         if len(found) > 1:
             raise InputError(f"{name!r} may be {some(found)}. Choose a folder with --data.images.")
         paths.append(found[0] if found else folders[0] / name)

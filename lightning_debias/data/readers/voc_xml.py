@@ -38,7 +38,7 @@ def find(path: Path, options: ReadOptions) -> Found | None:
     release = voc.find_release(path, options) or path
     if options.format is None and voc.class_lists(release):
         return None  # They say the same, and are quicker.
-    named = sorted(f for place in _SPLIT_PLACES for f in release.glob(place) if f.is_dir())
+    named = sorted(f for place in _SPLIT_PLACES for f in release.glob(f"{place}/") if f.is_dir())
     splits = {
         split: partial(_read, folder, files, options, split)
         for folder in named

@@ -19,6 +19,7 @@ from lightning_debias.data.dataset import PhotoDataset
 from lightning_debias.data.notes import announce, collecting
 from lightning_debias.data.photos import UnreadablePhotoError, load_photo
 from lightning_debias.data.readers import LabelSource
+from lightning_debias.data.readers.base import collector_paused
 from lightning_debias.data.readers.coco_json import parse_coco
 from lightning_debias.data.regions import Regions
 from lightning_debias.data.score_files import ScoreKind, match_photos, read_scores
@@ -83,6 +84,7 @@ def from_checkpoint(file: Path, table: LabelTable, device: torch.device, **loadi
     return Scores(file, rows, model.classes, logits, ([], strangers), model, is_object, trained_on)
 
 
+@collector_paused()
 def assemble(
     source: LabelSource,
     split: str | None,
@@ -148,8 +150,8 @@ def assemble(
 
 
 def _name(path: Path, source: LabelSource) -> str:
-    root = source.path.parent if source.path.suffix else source.path
-    return path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name
+    root = source.path.parts[: -1 if source.path.suffix else None]
+    return "/".join(path.parts[len(root) :]) if path.parts[: len(root)] == root else path.name
 
 
 def _scored(own: Scores, rows: list[int], table: LabelTable, given: Thresholds | None) -> Scored:

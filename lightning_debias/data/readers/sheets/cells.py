@@ -52,15 +52,18 @@ def read_sheet(file: Path) -> Sheet:
         return _from_records(file, list(_json_lines(file, read_text(file))))
     header, stream = stream_rows(file)
     rows = list(stream)
-    columns = {name: [cells[place] for _, cells in rows] for place, name in enumerate(header)}
+    columns: dict[str, list[str]] = {name: [] for name in header}
+    columns |= zip(header, map(list, zip(*(cells for _, cells in rows), strict=True)), strict=False)
     return Sheet(file, columns, [line for line, _ in rows])
 
 
 def stream_rows(file: Path) -> tuple[list[str], Iterator[Row]]:
     """Return a CSV or TSV file's header, and its rows one by one, each as long as the header."""
     text = read_text(file).rstrip("` \r\n")
-    text = re.sub(r"\A(sep=.(?=\s)|```\w*)", "", text)  # Excel's hint, or Markdown.
-    text = re.sub(r'" +(?=[,;|\t\r\n])', '"', text)  # A fault to csv, but not to a reader.
+    if opening := re.match(r"sep=.(?=\s)|```\w*", text):  # Excel's hint, or Markdown.
+        text = text[opening.end() :]
+    if '" ' in text:  # Spaces after a closing quote are a fault to csv, but not to a reader.
+        text = re.sub(r'" +(?=[,;|\t\r\n])', '"', text)
     rows = _rows(file, text, max(_DELIMITERS, key=lambda mark: _fit(file, text, mark)))
     if not (top := list(islice(rows, _SAMPLE))):
         raise InputError(f"{file} is empty.")
