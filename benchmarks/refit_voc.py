@@ -48,6 +48,9 @@ def measure(path: Path, timed: bool) -> list[float]:
         after[rows] = head(features[rows])
     pairs = index_pairs(model.pairs, model.classes)
     old, new = (context_average_precision(logits, targets, pairs) for logits in (before, after))
+    print(
+        f"{len(data.table('train'))} images;", *(f"{100 * own.mean():.1f}" for own in (*old, *new))
+    )
     return [100 * float((b - a).mean()) for a, b in zip(old, new, strict=True)]
 
 
@@ -56,7 +59,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=Path, default=Path("lightning_logs/skewed_voc"))
     folders = sorted(parser.parse_args().runs.glob("plain *"))
-    paths = [max(folder.rglob("*.ckpt"), key=lambda p: p.stat().st_mtime) for folder in folders]
+    paths = [max(folder.rglob("last.ckpt"), key=lambda p: p.stat().st_mtime) for folder in folders]
     gains = [measure(path, timed=path == paths[0]) for path in paths]
     for name, own in zip(("exclusive", "co-occur"), zip(*gains, strict=True), strict=True):
         print(f"{name} mAP {statistics.mean(own):+.1f} ({', '.join(f'{g:+.1f}' for g in own)})")

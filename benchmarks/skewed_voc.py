@@ -44,10 +44,11 @@ METHODS = {
     "context_offset+weighted_loss": [],
 }
 FIGURES = ("exclusive_mAP", "cooccur_mAP", "mAP", "false_alarm")
-KEEP_FIRST_STAGE = (
+KEEP = [
     "--trainer.callbacks+={class_path: ModelCheckpoint, init_args: "
-    "{filename: first_stage, every_n_epochs: 3, save_on_train_epoch_end: true}}"
-)
+    f"{{filename: {name}, every_n_epochs: {epochs}, save_on_train_epoch_end: true}}}}"
+    for name, epochs in (("first_stage", 3), ("last", 5))
+]
 
 _trunk_outputs: dict[bytes, Tensor] = {}
 
@@ -108,7 +109,7 @@ def main() -> None:
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in ["plain", *args.only]}
     for seed in range(args.seeds):
         plain = args.out / f"plain {seed}"
-        runs["plain"].append(run(plain, args.root, seed, [KEEP_FIRST_STAGE]))
+        runs["plain"].append(run(plain, args.root, seed, KEEP))
         for name in args.only:
             options = [f"--config={EXAMPLES}/methods/{own}.yaml" for own in name.split("+")]
             options += METHODS[name]

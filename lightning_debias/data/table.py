@@ -38,7 +38,8 @@ class LabelTable:
                 f"targets must be (photos, classes) = {expected}, but is {tuple(targets.shape)}."
             )
         signed = targets if targets.dtype.is_signed else targets.short()
-        if not ((signed == 0) | (signed.abs() == 1)).all():
+        is_whole = not signed.is_floating_point() or signed.equal(signed.round())
+        if not is_whole or (signed.numel() and (signed.min() < -1 or signed.max() > 1)):
             raise InputError("targets may hold only 1, 0 and -1 (unknown).")
         if self.groups is not None and len(self.groups) != len(self.paths):
             raise InputError(f"There are {len(self.groups)} groups for {len(self.paths)} photos.")

@@ -68,8 +68,10 @@ def find(path: Path, options: ReadOptions) -> Found | None:
     paths = book.locate(names, splits, options)
     table = LabelTable(paths, classes, torch.from_numpy(targets), groups)
     rows = _rows_by_split(book, splits, names, targets, roles.is_list)
-    kept = sorted(row for own in rows.values() for row in own)
     found = Found.of_rows(lambda: table, {split: partial(list, own) for split, own in rows.items()})
+    if sum(map(len, rows.values())) == len(table):
+        return found
+    kept = sorted(row for own in rows.values() for row in own)
     return Found(found.splits, partial(table.select, torch.tensor(kept, dtype=torch.long)))
 
 

@@ -82,7 +82,8 @@ def stream_rows(file: Path) -> tuple[list[str], Iterator[Row]]:
                     "list of labels that holds the delimiter must be in quotation marks."
                 )
             elif cells != header:
-                yield line, cells + [""] * (len(names) - len(cells))
+                cells += [""] * (len(names) - len(cells))
+                yield line, cells
 
     return names, body()
 

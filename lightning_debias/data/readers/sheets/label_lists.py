@@ -163,7 +163,8 @@ def _as_vectors(lists: Collection[list[str]]) -> Targets | None:
 def _always_alone(lists: Lists, words: set[str]) -> set[str]:
     """Return those of the words for "no label" that never stand beside a label."""
     alone = words & {items[0].strip().casefold() for items in lists.values() if len(items) == 1}
-    alone -= {i.strip().casefold() for items in lists.values() if len(items) > 1 for i in items}
+    beside = {item for items in lists.values() if len(items) > 1 for item in items}
+    alone -= {item.strip().casefold() for item in beside}
     if alone:
         announce(f"{some(sorted(alone))} is read as no label. --data.no_label changes that.")
     return alone
