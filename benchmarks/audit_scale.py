@@ -64,7 +64,7 @@ def measure(images: int) -> tuple[float, float]:
 def main() -> None:
     """Print the figures."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--times", type=int, default=4, help="The larger size, as a multiple.")
+    parser.add_argument("--times", type=int, default=2, help="The larger size, as a multiple.")
     times = parser.parse_args().times
     usual, larger = measure(IMAGES), measure(times * IMAGES)
     print(f"{larger[0] / usual[0]:.1f}x the time, {larger[1] / usual[1]:.1f}x the memory")

@@ -14,12 +14,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_debias.data.readers.base import collector_paused, folder_split
+from lightning_debias.data.readers.base import collector_paused
 from lightning_debias.data.readers.locate import photo_key
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.readers.sheets.cells import stream_rows
 from lightning_debias.data.readers.sheets.headers import is_bookkeeping, plain
 from lightning_debias.data.readers.sheets.roles import image_column
+from lightning_debias.data.readers.split_names import folder_split
 from lightning_debias.errors import InputError, some
 from lightning_debias.text_files import unescape
 

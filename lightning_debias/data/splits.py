@@ -9,7 +9,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_debias.data.checks import readable
 from lightning_debias.data.notes import announce
 from lightning_debias.data.readers import LabelSource
-from lightning_debias.data.readers.base import split_name
+from lightning_debias.data.readers.split_names import split_name
 from lightning_debias.data.skew import Skew
 from lightning_debias.data.sources import MemorySource
 from lightning_debias.data.table import LabelTable

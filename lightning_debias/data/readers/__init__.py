@@ -19,8 +19,9 @@ from lightning_debias.data.readers import (
     voc_xml,
     yolo,
 )
-from lightning_debias.data.readers.base import Found, collector_paused, split_name
+from lightning_debias.data.readers.base import Found, collector_paused
 from lightning_debias.data.readers.options import Format, ReadOptions
+from lightning_debias.data.readers.split_names import split_name
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError, some
 

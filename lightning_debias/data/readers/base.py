@@ -1,7 +1,6 @@
 """What a reader provides, and the steps that several readers share."""
 
 import gc
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,21 +14,13 @@ import torch
 from lightning_debias.data.cache import Parsed, Targets
 from lightning_debias.data.notes import announce
 from lightning_debias.data.table import LabelTable
-from lightning_debias.errors import InputError, some
+from lightning_debias.errors import InputError
 
 K = TypeVar("K")
 Read = Callable[[], LabelTable]
 
 MAX_LABELS = 2_000_000_000
 """The most photos times classes in one table."""
-
-_SPLIT_WORDS = {
-    "train": "train training trn",
-    "val": "val valid validation validate dev",
-    "test": "test testing tst",
-    "trainval": "trainval",
-}
-SPLIT_NAMES = {word: name for name, words in _SPLIT_WORDS.items() for word in words.split()}
 
 
 @dataclass(frozen=True)
@@ -86,49 +77,6 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
-
-
-def split_name(word: str) -> str:
-    """Return our name for a split, such as "val" for "Validation". Other words stay."""
-    return SPLIT_NAMES.get(word.casefold(), word)
-
-
-def path_splits(path: Path) -> set[str]:
-    """Return the splits that the words of a path name, as in "test_images" and "TrainSet"."""
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", str(path))
-    return {SPLIT_NAMES[word] for word in map(str.casefold, words) if word in SPLIT_NAMES}
-
-
-def split_of(file: Path) -> str | None:
-    """Return the split that a file's name, or else its folder's, says that it holds."""
-    if named := path_splits(Path(file.stem)):
-        return named.pop() if len(named) == 1 else None
-    inner = file.parent.name.casefold() in ("annotations", "labels")
-    return folder_split(file.parent.parent if inner else file.parent)
-
-
-def folder_split(folder: Path) -> str | None:
-    """Return the split after which a folder is named, as in "valid" and "train2017"."""
-    return SPLIT_NAMES.get(folder.name.casefold().rstrip("0123456789"))
-
-
-def files_by_split(files: Sequence[Path], root: Path) -> dict[str, Path]:
-    """Return each split's label file. A lone file that names no split is for training."""
-    if len(files) == 1:
-        return {split_of(files[0]) or "train": files[0]}
-    named = [(split, file) for file in files if (split := split_of(file))]
-    order = list(_SPLIT_WORDS)
-    splits = dict(sorted(named, key=lambda item: order.index(item[0])))
-    others = [file.relative_to(root) for file in files if file not in splits.values()]
-    if len(splits) < len(named) or (others and "train" not in splits):
-        raise InputError(
-            f"{root} holds several label files whose names do not say which split each is: "
-            f"{some([file.relative_to(root) for file in files])}. Give one as the root, or name "
-            "them train, val and test."
-        )
-    if others:
-        announce(f"Not read, because their names state no split: {some(others)}.")
-    return splits
 
 
 def find_files(folder: Path, *patterns: str) -> list[Path]:

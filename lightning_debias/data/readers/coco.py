@@ -11,17 +11,11 @@ import numpy as np
 
 from lightning_debias.data.cache import Parsed
 from lightning_debias.data.notes import announce
-from lightning_debias.data.readers.base import (
-    Found,
-    as_table,
-    files_by_split,
-    find_files,
-    split_name,
-    split_of,
-)
+from lightning_debias.data.readers.base import Found, as_table, find_files
 from lightning_debias.data.readers.coco_json import parse_coco
 from lightning_debias.data.readers.locate import locate
 from lightning_debias.data.readers.options import ReadOptions
+from lightning_debias.data.readers.split_names import files_by_split, split_name, split_of
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError
 from lightning_debias.text_files import check_size, read_text

@@ -10,8 +10,8 @@ from urllib.parse import unquote
 
 from lightning_debias.data.notes import announce
 from lightning_debias.data.photos import photo_stem
-from lightning_debias.data.readers.base import path_splits
 from lightning_debias.data.readers.options import ReadOptions
+from lightning_debias.data.readers.split_names import path_splits
 from lightning_debias.errors import InputError, some
 
 _SAMPLE, _DEPTH, _FOLDERS = 64, 3, 5000

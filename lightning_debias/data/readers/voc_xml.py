@@ -11,17 +11,11 @@ from lightning_debias.data.cache import Parsed, cached
 from lightning_debias.data.notes import announce
 from lightning_debias.data.photos import photo_stem
 from lightning_debias.data.readers import voc
-from lightning_debias.data.readers.base import (
-    SPLIT_NAMES,
-    Found,
-    as_table,
-    find_files,
-    folder_split,
-    tick,
-)
+from lightning_debias.data.readers.base import Found, as_table, find_files, tick
 from lightning_debias.data.readers.documents import MAX_NESTING
 from lightning_debias.data.readers.locate import locate
 from lightning_debias.data.readers.options import ReadOptions
+from lightning_debias.data.readers.split_names import SPLIT_NAMES, folder_split
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError, some
 from lightning_debias.progress import tracked

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from lightning_debias.data.notes import announce
 from lightning_debias.data.photos import photo_stem
-from lightning_debias.data.readers.base import SPLIT_NAMES, find_files, path_splits
+from lightning_debias.data.readers.base import find_files
 from lightning_debias.data.readers.documents import load_yaml
+from lightning_debias.data.readers.split_names import SPLIT_NAMES, path_splits
 from lightning_debias.errors import InputError, some
 from lightning_debias.text_files import read_lines, read_text
 

@@ -12,7 +12,7 @@ from lightning_debias.callbacks.access import BatchKey
 from lightning_debias.data import LabelTable, ReadOptions
 from lightning_debias.data.notes import collecting
 from lightning_debias.data.readers import LabelSource
-from lightning_debias.data.readers.base import split_name
+from lightning_debias.data.readers.split_names import split_name
 from lightning_debias.data.score_files import ScoreKind
 from lightning_debias.errors import InputError, check_choice
 from lightning_debias.hardware import choose_device

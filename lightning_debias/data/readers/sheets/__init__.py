@@ -10,13 +10,7 @@ import torch
 
 from lightning_debias.data.cache import Targets
 from lightning_debias.data.notes import announce
-from lightning_debias.data.readers.base import (
-    Found,
-    files_by_split,
-    find_files,
-    folder_split,
-    split_name,
-)
+from lightning_debias.data.readers.base import Found, find_files
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.readers.sheets import headers
 from lightning_debias.data.readers.sheets.book import LABEL_FOLDERS, Book
@@ -31,6 +25,7 @@ from lightning_debias.data.readers.sheets.flags import (
 )
 from lightning_debias.data.readers.sheets.label_lists import Hint, read_lists
 from lightning_debias.data.readers.sheets.roles import Roles, assign
+from lightning_debias.data.readers.split_names import files_by_split, folder_split, split_name
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError, some
 from lightning_debias.text_files import unescape

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from lightning_debias.data.notes import announce
 from lightning_debias.data.photos import photo_stem
-from lightning_debias.data.readers.base import SPLIT_NAMES
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.readers.sheets import headers
 from lightning_debias.data.readers.sheets.flags import flag_share
 from lightning_debias.data.readers.sheets.headers import is_bookkeeping, plain
+from lightning_debias.data.readers.split_names import SPLIT_NAMES
 from lightning_debias.errors import InputError, some, suggest
 
 Columns = dict[str, list[str]]
