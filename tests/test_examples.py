@@ -16,8 +16,8 @@ from tests.test_recipes import OTHERS, RECIPES
 
 RUN = "lightning_logs/version_0"
 # The recipes keep their own backbones and image sizes; only widths and depths shrink.
-# Below 8 channels, torch 2.14's channels-last shortcut convolution crashes on AVX2 processors.
-RESNET = '{"layers":[1,1,1,1],"channels":[8,8,8,8]}'
+# Below 16 channels, torch 2.14's channels-last shortcut convolution can crash on a CPU.
+RESNET = '{"layers":[1,1,1,1],"channels":[16,16,16,16]}'
 VIT = '{"embed_dim":16,"depth":1,"num_heads":1}'
 SWIN = '{"embed_dim":4,"depths":[1,1,1,1],"num_heads":[1,1,1,1]}'
 OVERLAYS = {

@@ -21,7 +21,7 @@ RECIPES = {
 OTHERS = ("singh_unrel", "ccd_voc2007", "ccd_voc2012")
 CLASSES = [*THINGS.values(), *STUFF.values()]
 SMALL = (
-    '--model.pretrained false --model.backbone_args {"layers":[1,1,1,1],"channels":[8,8,8,8]} '
+    '--model.pretrained false --model.backbone_args {"layers":[1,1,1,1],"channels":[16,16,16,16]} '
     f"--data.image_size 32 --data.batch_size 16 {QUIET}"
 )
 LAST = "lightning_logs/version_0/checkpoints/last.ckpt"
