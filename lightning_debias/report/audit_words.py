@@ -129,7 +129,10 @@ def next_steps(metrics: Figures, origin: Origin, pairs_file: Path) -> list[tuple
         quick = _command("refit", [*own, "--pairs", pairs, *goal, "--out", "NEW.ckpt"])
         steps.append(("Refit the last layer, which takes one pass over the photos:", quick))
         retrain = "Or, if that gains too little, train again with the context offset"
-    retrain += ". It aims at a gain out of context, and usually costs something within it"
+    retrain += (
+        ". It aims at fewer false alarms and misses, but can cost much accuracy in context. "
+        "If it does, lower its strength from 0.5, or keep fewer pairs"
+    )
     if origin.config:
         overlay = [] if "ContextOffset" in origin.methods else ["--config", _OVERLAY]
         steps.append(
