@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_ROWS_AT_ONCE = 65_536
+
 
 class Evidence(NamedTuple):
     """Whether each of K classes scores higher with each of M contexts than without it.
@@ -56,10 +58,19 @@ def p_values(z_scores: Tensor, tests: int) -> Tensor:
     return (torch.erfc(z_scores / 2**0.5) / 2 * max(tests, 1)).clamp(max=1)
 
 
+def context_counts(targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the (M, M) numbers of each row's class's images with the column's, and without it."""
+    together, apart = torch.zeros(2, targets.shape[1], targets.shape[1])
+    for rows in targets.split(_ROWS_AT_ONCE):
+        present = (rows == 1).float()
+        together += present.T @ present
+        apart += present.T @ (rows == 0).float()
+    return together, apart
+
+
 def context_shares(targets: Tensor) -> Tensor:
     """Return the (M, M) share of each row's class's images that have the column's class."""
-    present = (targets == 1).float()
-    together, apart = present.T @ present, present.T @ (targets == 0).float()
+    together, apart = context_counts(targets)
     return together / (together + apart).clamp(min=1)
 
 

@@ -21,6 +21,7 @@ from torch.utils.data import (
 
 from lightning_debias.distributed import copy_from_rank_zero, join_ranks
 from lightning_debias.errors import InputError
+from lightning_debias.models.modes import eval_mode
 from lightning_debias.trainer_state import fast_dev_batches
 
 _WHOLE_DATASET = (RandomSampler, DistributedSampler)
@@ -32,14 +33,8 @@ def evaluating(trainer: Trainer) -> Iterator[None]:
     module = trainer.lightning_module
     # DDP lets BatchNorm statistics differ between ranks until its next forward pass.
     copy_from_rank_zero(module)
-    modes = {layer: layer.training for layer in module.modules()}
-    module.eval()
-    try:
-        with isolate_rng(), torch.no_grad():
-            yield
-    finally:
-        for layer, mode in modes.items():
-            layer.training = mode
+    with eval_mode(module), isolate_rng(), torch.no_grad():
+        yield
 
 
 def training_batches(trainer: Trainer) -> Iterator[Any]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from lightning_debias.errors import some
 
 Figures = Mapping[str, Any]
+Option = tuple[str, str]
 _IN_A_TERMINAL = 8
 _OVERLAY = "examples/methods/context_offset.yaml"
 _TELLING = 0.03  # A smaller difference in a rate would hide the fault, so AUROC is quoted.
@@ -25,7 +26,7 @@ class Origin(NamedTuple):
 
     config: str | None = None
     methods: Collection[str] = ()
-    flags: Sequence[str] = ()
+    flags: Sequence[Option] = ()
     can_refit: bool = False
 
 
@@ -123,10 +124,9 @@ def next_steps(metrics: Figures, origin: Origin, pairs_file: Path) -> list[tuple
     steps, retrain = [(check, "")], "Train again with the context offset"
     if origin.can_refit:
         faults = [fault for pair in metrics["pairs"] for fault in pair["faults"]]
-        goal = ["--goal", "false_alarm"] if 2 * faults.count("misses") < len(faults) - 1 else []
-        named = zip(origin.flags[::2], origin.flags[1::2], strict=True)
-        own = [part for flag in named if flag[0] != "--split" for part in flag]
-        quick = _command("refit", [*own, "--pairs", pairs, *goal, "--out", "NEW.ckpt"])
+        goal = [("goal", "false_alarm")] if 2 * faults.count("misses") < len(faults) - 1 else []
+        own = [(name, value) for name, value in origin.flags if name != "split"]
+        quick = _command("refit", [*own, ("pairs", pairs), *goal, ("out", "NEW.ckpt")])
         steps.append(("Refit the last layer, which takes one pass over the photos:", quick))
         retrain = "Or, if that gains too little, train again with the context offset"
     retrain += (
@@ -134,13 +134,9 @@ def next_steps(metrics: Figures, origin: Origin, pairs_file: Path) -> list[tuple
         "If it does, lower its strength from 0.5, or keep fewer pairs"
     )
     if origin.config:
-        overlay = [] if "ContextOffset" in origin.methods else ["--config", _OVERLAY]
-        steps.append(
-            (
-                f"{retrain}:",
-                _command("fit", ["--config", origin.config, *overlay, "--pairs", pairs]),
-            )
-        )
+        overlay = [] if "ContextOffset" in origin.methods else [("config", _OVERLAY)]
+        fit = _command("fit", [("config", origin.config), *overlay, ("pairs", pairs)])
+        steps.append((f"{retrain}:", fit))
     else:
         code = (
             "from lightning_debias.callbacks import ContextOffset\n\n"
@@ -150,16 +146,16 @@ def next_steps(metrics: Figures, origin: Origin, pairs_file: Path) -> list[tuple
         steps.append((f"{retrain}. With Lightning, add a callback and name your last layer:", code))
     compare = f"audit(model, loader, CLASS_NAMES, after=new_model, pairs={pairs!r}, out='after')"
     if origin.flags:
-        again = ["--pairs", pairs, "--out", f"{pairs_file.parent}_after", "--after"]
-        new = "NEW.csv" if "--scores" in origin.flags else "NEW.ckpt"
-        compare = _command("audit", [*origin.flags, *again, new])
+        new = "NEW.csv" if "scores" in dict(origin.flags) else "NEW.ckpt"
+        again = [("pairs", pairs), ("out", f"{pairs_file.parent}_after"), ("after", new)]
+        compare = _command("audit", [*origin.flags, *again])
     return [*steps, ("See whether that was a good trade:", compare)]
 
 
-def _command(name: str, arguments: list[str]) -> str:
+def _command(name: str, options: list[Option]) -> str:
     """Return a command with each option and its value on a line."""
-    options = map(shlex.join, zip(arguments[::2], arguments[1::2], strict=True))
-    return f"lightning {name} " + " \\\n    ".join(options)
+    lines = (shlex.join([f"--{option}", value]) for option, value in options)
+    return f"lightning {name} " + " \\\n    ".join(lines)
 
 
 def summary_text(metrics: Figures) -> str:

@@ -3,15 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from lightning_debias.bias.faults import context_counts
 from lightning_debias.data.checks import missing_photos, overlaps
 from lightning_debias.data.notes import collecting
 from lightning_debias.data.readers import LabelSource
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.table import LabelTable
 
-_PAIRS, _LEAST_TOGETHER, _ROWS_AT_ONCE = 10, 5, 65_536
+_PAIRS, _LEAST_TOGETHER = 10, 5
 
 
 def inspect(path: str | Path, **options: Any) -> dict[str, Any]:
@@ -56,10 +55,7 @@ def _strongest(table: LabelTable) -> list[dict[str, Any]]:
     present = (table.targets == 1).sum(dim=0)
     usual = present / (table.targets >= 0).sum(dim=0).clamp(min=1)
     common = present.argsort(descending=True, stable=True)[:2000]  # Bounds the square below.
-    together, alone = torch.zeros(2, len(common), len(common))
-    for rows in table.targets[:, common].split(_ROWS_AT_ONCE):
-        together += (rows == 1).float().T @ (rows == 1).float()
-        alone += (rows == 1).float().T @ (rows == 0).float()
+    together, alone = context_counts(table.targets[:, common])
     share = together / (together + alone).clamp(min=1)
     excess = (share - usual[common]).fill_diagonal_(0) * (together >= _LEAST_TOGETHER)
     best = excess.flatten().argsort(descending=True, stable=True)[:_PAIRS].tolist()

@@ -1,7 +1,7 @@
 """Run a user's network outside a Trainer, and leave it as it was."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lightning_debias.errors import InputError, describe_class_mismatch
 from lightning_debias.labels import checked_classes
 from lightning_debias.models.classifier import MultiLabelClassifier
+from lightning_debias.models.modes import eval_mode
 
 
 def class_names(model: nn.Module, given: Sequence[str] | None) -> list[str]:
@@ -26,16 +27,8 @@ def class_names(model: nn.Module, given: Sequence[str] | None) -> list[str]:
 @contextmanager
 def left_as_found(models: Sequence[nn.Module]) -> Iterator[None]:
     """Put networks in eval mode, and afterwards restore their modes and the random state."""
-    modes = {layer: layer.training for model in models for layer in model.modules()}
-    try:
-        with torch.random.fork_rng(devices=[]):
-            for model in models:
-                with suppress(NotImplementedError):  # An exported program has no modes.
-                    model.eval()
-            yield
-    finally:
-        for layer, mode in modes.items():
-            layer.training = mode
+    with torch.random.fork_rng(devices=[]), eval_mode(*models):
+        yield
 
 
 def as_input(inputs: Any, model: nn.Module) -> Any:

@@ -117,9 +117,7 @@ def audit_files(
     named = {"ckpt_path": ckpt_path, "scores": scores, "split": split}
     named |= {"score_kind": score_kind} if score_kind == "logits" else {}
     named |= {"labels" if scores and k == "root" else f"data.{k}": v for k, v in data.items()}
-    origin = Origin(
-        flags=[p for k, v in named.items() if v is not None for p in (f"--{k}", str(v))]
-    )
+    origin = Origin(flags=[(k, str(v)) for k, v in named.items() if v is not None])
     with collecting() as notes:
         if ckpt_path:
             checkpoint = read_checkpoint(ckpt_path)
