@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_debias.bias.pairs import index_pairs, named_pairs
 from lightning_debias.data.checks import missing_photos, overlaps
 from lightning_debias.data.dataset import DrawSampler, Load, PhotoDataset, Withholding
+from lightning_debias.data.photo_cache import PhotoCache
 from lightning_debias.data.photos import load_photo
 from lightning_debias.data.readers import LabelSource
 from lightning_debias.data.readers.options import ReadOptions
@@ -58,6 +59,8 @@ class MultiLabelDataModule(LightningDataModule):
             for a module that sets accepts_unknown_labels, as MultiLabelClassifier does.
         num_workers: Loader processes for each device. By default the spare cores, up to 8, when
             training on a GPU, and none on a CPU.
+        cache_photos: Keep decoded, scaled photos on disk for later epochs and runs: in the cache
+            folder, or in the one that is given.
         generate_scenes: Draw the quick start's scenes into root, if it does not exist.
         **reading: How to read the files, as for ``ReadOptions``.
     """
@@ -83,6 +86,7 @@ class MultiLabelDataModule(LightningDataModule):
         skip_unreadable: bool = False,
         keep_unknown: bool | None = None,
         num_workers: int | None = None,
+        cache_photos: bool | str | Path = False,
         generate_scenes: bool = False,
         **reading: Any,
     ) -> None:
@@ -97,6 +101,7 @@ class MultiLabelDataModule(LightningDataModule):
         self.seed = seed
         self.keep_unknown = keep_unknown
         self.num_workers = num_workers
+        self.cache_photos = cache_photos
         choices = {
             "image_size": image_size,
             "resize": resize or ("crop" if augment in CROPPING_AUGMENTS else None),
@@ -208,7 +213,7 @@ class MultiLabelDataModule(LightningDataModule):
 
     def table_dataloader(self, table: LabelTable) -> Loader:
         """Return any table's photos in order, preprocessed as for validation. Unknown stays -1."""
-        return self._loader(PhotoDataset(table, build_transform(self.preprocessing), self._load))
+        return self._loader(self._photos(table))
 
     def val_dataloader(self) -> Loader:
         """Return the validation photos, in order."""
@@ -245,7 +250,13 @@ class MultiLabelDataModule(LightningDataModule):
                     "-1, as this package's do, or keep_unknown=False to accept this."
                 )
             table = replace(table, targets=table.targets.clamp(min=0))
-        return PhotoDataset(table, build_transform(self.preprocessing, augment), self._load)
+        return self._photos(table, augment)
+
+    def _photos(self, table: LabelTable, augment: Augment = "none") -> PhotoDataset:
+        steps, load = self.preprocessing, self._load
+        if load is load_photo and self.cache_photos:
+            load = PhotoCache(self.cache_photos, steps, augment)
+        return PhotoDataset(table, build_transform(steps, augment), load)
 
     def _loader(self, dataset: PhotoDataset, **options: Any) -> Loader:
         device = self.trainer.strategy.root_device.type if self.trainer else "cpu"

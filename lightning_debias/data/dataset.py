@@ -57,8 +57,9 @@ class PhotoDataset(Dataset[tuple[Tensor, Tensor]]):
             image = self._load(Path(os.fsdecode(name.tobytes())))
         except UnreadablePhotoError as error:
             raise InputError(f"{error}. --data.skip_unreadable true leaves such out.") from error
-        ready = image if isinstance(image, Tensor) else self.transform(image)
-        return ready, self.targets[row].float()
+        if not (isinstance(image, Tensor) and image.is_floating_point()):
+            image = self.transform(image)
+        return image, self.targets[row].float()
 
 
 class Withholding(dict[str, Callable[[int], Tensor | None]]):

@@ -60,7 +60,9 @@ def open_photo(path: Path) -> Iterator[Image.Image]:
 def load_photo(path: Path) -> Image.Image:
     """Decode a photo to upright 8-bit RGB, with any transparency shown over white."""
     with open_photo(path) as file:
-        return as_rgb(ImageOps.exif_transpose(file))
+        file.load()
+        ImageOps.exif_transpose(file, in_place=True)
+        return as_rgb(file)
 
 
 def as_rgb(image: Image.Image) -> Image.Image:

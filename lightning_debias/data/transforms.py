@@ -1,41 +1,80 @@
 """Preprocessing, and both papers' augmentations."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torchvision.transforms import InterpolationMode, v2
+from torchvision.transforms import InterpolationMode, RandomResizedCrop, v2
 
 from lightning_debias.preprocessing import Preprocessing
 
 Augment = Literal["none", "flip", "cutout_randaugment", "random_crop", "random_resized_crop"]
-Transform = Callable[[Image.Image], Tensor]
+Transform = Callable[[Image.Image | Tensor], Tensor]
 
 CROPPING_AUGMENTS = ("random_crop", "random_resized_crop")
 
 
 def build_transform(preprocessing: Preprocessing, augment: Augment = "none") -> Transform:
-    """Return the function from an RGB photo to a normalised (3, S, S) tensor."""
+    """Return the function from an RGB photo, or its (3, H, W) bytes, to a normalised tensor."""
     size = preprocessing.image_size
-    mode = InterpolationMode(preprocessing.interpolation)
-    short_side = v2.Resize(preprocessing.short_side, mode)
-    flip = v2.RandomHorizontalFlip()
-    fitted: list[Any] = [short_side, v2.CenterCrop(size)]
-    if preprocessing.resize == "squash":
-        fitted = [v2.Resize((size, size), mode)]
+    crops = preprocessing.resize == "crop" or augment == "random_crop"
+    scale = scaling(preprocessing, crops)
+    fitted: list[Any] = [scale, v2.CenterCrop(size)] if crops else [scale]
     steps = {
         "none": fitted,
-        "flip": [*fitted, flip],
-        "cutout_randaugment": [*fitted, cutout, v2.RandAugment()],
-        "random_crop": [short_side, v2.RandomCrop(size), flip],
-        "random_resized_crop": [v2.RandomResizedCrop(size, interpolation=mode), flip],
+        "flip": fitted,
+        "cutout_randaugment": [*fitted, _as_picture, cutout, v2.RandAugment()],
+        "random_crop": [scale, v2.RandomCrop(size)],
+        "random_resized_crop": [partial(_random_resized_crop, size, preprocessing.interpolation)],
     }[augment]
-    to_float = [v2.PILToTensor(), v2.ConvertImageDtype(torch.float32)]
-    normalise = v2.Normalize(preprocessing.mean, preprocessing.std, inplace=True)
-    transform: Transform = v2.Compose([*steps, *to_float, normalise])
-    return transform
+    mean, std = (torch.tensor(own).view(3, 1, 1) for own in (preprocessing.mean, preprocessing.std))
+    flips = augment not in ("none", "cutout_randaugment")
+    return _Pipeline(steps, flips, 1 / (255 * std), mean / std)
+
+
+def scaling(preprocessing: Preprocessing, crops: bool) -> Any:
+    """Return the step that scales a photo: to the square, or to the short side if it ``crops``."""
+    size = preprocessing.short_side if crops else (preprocessing.image_size,) * 2
+    return v2.Resize(size, InterpolationMode(preprocessing.interpolation))
+
+
+@dataclass
+class _Pipeline:
+    steps: list[Any]
+    flips: bool
+    factor: Tensor
+    shift: Tensor
+
+    def __call__(self, image: Image.Image | Tensor) -> Tensor:
+        for step in self.steps:
+            image = step(image)
+        pixels = _as_bytes(image).contiguous()  # Rearranging and flipping are cheaper on bytes.
+        if self.flips and torch.rand(1) < 0.5:
+            pixels = pixels.flip(-1)
+        return pixels.float().mul_(self.factor).sub_(self.shift)
+
+
+def _random_resized_crop(size: int, interpolation: str, image: Any) -> Any:
+    box = RandomResizedCrop.get_params(image, (0.08, 1.0), (3 / 4, 4 / 3))
+    part = v2.functional.crop(image, *box)
+    # With these filters torch scales bytes as Pillow does, but for rounding, and much faster.
+    part = _as_bytes(part) if interpolation in ("bilinear", "bicubic") else _as_picture(part)
+    return v2.functional.resize(part, (size, size), InterpolationMode(interpolation))
+
+
+def _as_bytes(image: Image.Image | Tensor) -> Tensor:
+    return (
+        image if isinstance(image, Tensor) else torch.from_numpy(np.array(image)).permute(2, 0, 1)
+    )
+
+
+def _as_picture(image: Image.Image | Tensor) -> Image.Image:
+    return Image.fromarray(image.permute(1, 2, 0).numpy()) if isinstance(image, Tensor) else image
 
 
 def cutout(image: Image.Image) -> Image.Image:
