@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Sized
-from typing import Any, cast
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
+
+T = TypeVar("T")
 
 
 def rank_and_world_size() -> tuple[int, int]:
@@ -39,12 +41,17 @@ def sum_over_ranks(value: Tensor) -> Tensor:
     return total
 
 
+def gather_lists(items: list[T]) -> list[T]:
+    """Return every rank's items, in the order of the ranks."""
+    lists = [items] * rank_and_world_size()[1]
+    if len(lists) > 1:
+        dist.all_gather_object(lists, items)
+    return [item for own in lists for item in own]
+
+
 def join_ranks(parts: list[Tensor]) -> Tensor:
     """Concatenate every rank's list of CPU tensors. Some of the lists may be empty."""
-    lists: list[Any] = [parts] * rank_and_world_size()[1]
-    if len(lists) > 1:
-        dist.all_gather_object(lists, parts)
-    joined = [part for own in lists for part in own]
+    joined = gather_lists(parts)
     return torch.cat(joined) if joined else torch.empty(0)
 
 

@@ -15,6 +15,7 @@ from lightning_debias.callbacks.snapshot import ConfounderSnapshot
 from lightning_debias.callbacks.split_biased import SplitBiased
 from lightning_debias.callbacks.step import Step
 from lightning_debias.callbacks.weighting import ClassBalancing, NegativePenalty, WeightedLoss
+from lightning_debias.models.finite import NonFiniteGuard
 
 __all__ = [
     "EMA",
@@ -29,6 +30,7 @@ __all__ = [
     "DebiasMethod",
     "FeatureSplit",
     "NegativePenalty",
+    "NonFiniteGuard",
     "RemoveCooccurImages",
     "RemoveCooccurLabels",
     "SplitBiased",

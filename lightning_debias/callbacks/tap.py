@@ -23,6 +23,7 @@ from lightning_debias.callbacks import access
 from lightning_debias.callbacks.mixing import LossTargets
 from lightning_debias.callbacks.step import Step
 from lightning_debias.errors import InputError
+from lightning_debias.models.finite import loss_term
 
 if TYPE_CHECKING:
     from lightning_debias.callbacks.method import DebiasMethod
@@ -32,7 +33,11 @@ _SOFT_CHECK_STEPS = 50
 
 
 class Tap:
-    """Runs the module's ``training_step`` with the methods' changes."""
+    """Runs the module's ``training_step`` with the methods' changes.
+
+    Attributes:
+        terms: The last step's loss and penalties, by name and detached.
+    """
 
     def __init__(self, trainer: Trainer, methods: list["DebiasMethod"]) -> None:
         self._trainer = trainer
@@ -47,6 +52,7 @@ class Tap:
         self._soft = torch.tensor(False, device=trainer.strategy.root_device)
         self._reads_labels = any(method.needs_pairs for method in methods)
         self._steps = 0
+        self.terms: dict[str, Tensor] = {}
 
     @classmethod
     def install(cls, trainer: Trainer, methods: list["DebiasMethod"]) -> None:
@@ -102,7 +108,19 @@ class Tap:
         self._steps += 1
         for method, step in active.items():
             method.count_images(step)
-        return _penalised(output, active)
+        return self._penalised(output, active)
+
+    def _penalised(self, output: Any, active: Steps) -> Any:
+        self.terms = loss_term(output)
+        for method, step in active.items():
+            for name, term in method.penalties(step).items():
+                step.module.log(f"train/{name}", term.detach(), batch_size=len(step.targets))
+                self.terms[f"{method.name}'s {name}"] = term.detach()
+                if isinstance(output, Mapping):
+                    output = {**output, "loss": output["loss"] + term}
+                else:
+                    output = output + term
+        return output
 
     def _check_hard(self, targets: Tensor) -> None:
         self._soft |= access.any_soft(targets).to(self._soft.device)
@@ -143,17 +161,6 @@ def _altered(original: Tensor, active: Steps) -> Tensor:
         # The gradient of an element-wise loss at a logit is that of the logit's own term.
         logits.register_hook(lambda gradient: (gradient * product).to(gradient.dtype))
     return logits
-
-
-def _penalised(output: Any, active: Steps) -> Any:
-    for method, step in active.items():
-        for name, term in method.penalties(step).items():
-            step.module.log(f"train/{name}", term.detach(), batch_size=len(step.targets))
-            if isinstance(output, Mapping):
-                output = {**output, "loss": output["loss"] + term}
-            else:
-                output = output + term
-    return output
 
 
 def check_served(trainer: Trainer, methods: list["DebiasMethod"]) -> None:

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
 from torch import Tensor
 
 from lightning_debias.metrics import hard_negative_rate, summarise
 from lightning_debias.models.epoch_logits import EpochLogits
+from lightning_debias.models.finite import NonFiniteGuard
+from lightning_debias.trainer_state import callbacks_of, logs_after
 
 Batch = Sequence[Tensor]
 
@@ -37,6 +39,11 @@ class ScoredModule(LightningModule):
         scores = summarise(logits, targets, self.classes)
         return {"loss": self.compute_loss(logits, targets), **scores}
 
+    def configure_callbacks(self) -> Sequence[Callback] | Callback:
+        """Add a ``NonFiniteGuard``, unless the Trainer has one."""
+        guarded = any(isinstance(own, NonFiniteGuard) for own in callbacks_of(self.trainer))
+        return [] if guarded else [NonFiniteGuard()]
+
     def on_train_epoch_start(self) -> None:
         """Begin to collect logits."""
         self._train_logits.start(self.trainer.train_dataloader)
@@ -46,7 +53,10 @@ class ScoredModule(LightningModule):
         logits, targets = self(batch[0]), batch[1].float()
         loss = self.compute_loss(logits, targets)
         self._train_logits.update(logits, targets)
-        self.log("train/loss", loss, prog_bar=True, batch_size=len(targets))
+        self.log("train/loss", loss, batch_size=len(targets))
+        # prog_bar=True would make the host wait for the loss at every step.
+        if self._trainer is not None and (batch_idx == 0 or logs_after(self.trainer, batch_idx)):
+            self.trainer.progress_bar_metrics["train/loss"] = float(loss.detach())
         return loss
 
     def on_train_epoch_end(self) -> None:
