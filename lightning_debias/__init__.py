@@ -7,7 +7,7 @@ from lightning_debias.models.heads import CCDHead, InterventionalHead, LinearHea
 from lightning_debias.models.loading import load_model
 from lightning_debias.models.losses import AsymmetricLoss, BinaryCrossEntropyLoss, FocalLoss
 from lightning_debias.models.stages import Stage
-from lightning_debias.workflows import audit, export, predict, refit
+from lightning_debias.workflows import audit, compare, export, predict, refit
 
 __version__ = "0.1.0"
 
@@ -24,6 +24,7 @@ __all__ = [
     "SplitBiasedHead",
     "Stage",
     "audit",
+    "compare",
     "export",
     "load_model",
     "predict",

@@ -2,11 +2,13 @@
 
 import codecs
 import csv
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from lightning_debias.errors import InputError
 
@@ -68,6 +70,15 @@ def write_text(path: Path, text: str) -> None:
     """Write UTF-8 text."""
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def with_nulls(value: Any) -> Any:
+    """Return plain values with None for NaN and infinity, which JSON lacks."""
+    if isinstance(value, dict):
+        return {key: with_nulls(own) for key, own in value.items()}
+    if isinstance(value, list):
+        return [with_nulls(own) for own in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[str | float]]) -> None:

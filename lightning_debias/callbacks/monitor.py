@@ -196,7 +196,8 @@ class BiasMonitor(PairCallback):
         """Print the table."""
         if self.verbose and trainer.is_global_zero:
             self.print_table()
-        if self.scores is None and stage != "predict":
+        unwanted = stage == "predict" or (stage == "fit" and trainer.limit_val_batches == 0)
+        if self.scores is None and not unwanted:
             rank_zero_warn(f"{self.name} saw no validation or test batch, so it has no scores.")
 
     def print_table(self) -> None:

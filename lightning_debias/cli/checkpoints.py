@@ -10,6 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_debias.models.checkpoint import Record, read_checkpoint
+from lightning_debias.text_files import replacing
 
 
 def default_checkpoints(validates: bool) -> list[ModelCheckpoint]:
@@ -42,8 +43,8 @@ class BestCheckpoint(ModelCheckpoint):
         name = self.format_checkpoint_name({})  # Lightning compares this very string.
         path = Path(name)
         if trainer.is_global_zero and not (path.exists() and path.samefile(self._earlier)):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(self._earlier, path)
+            with replacing(path) as draft:
+                shutil.copyfile(self._earlier, draft)
         self.best_model_path = self.kth_best_model_path = name
         self.best_model_score = self.kth_value = score
         self.best_k_models = {name: score}

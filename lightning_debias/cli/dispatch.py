@@ -3,12 +3,11 @@
 import argparse
 import os
 import sys
-import textwrap
 from collections.abc import Sequence
 
-from lightning.fabric.utilities.exceptions import MisconfigurationException
-
 from lightning_debias import __version__
+from lightning_debias.cli.comparison import run_compare
+from lightning_debias.cli.mistakes import as_input_error
 from lightning_debias.cli.parser import Parser
 from lightning_debias.cli.tools import TOOLS
 from lightning_debias.cli.training import run_training_command
@@ -23,6 +22,7 @@ _COMMANDS = {
     "inspect": "Show what is understood of a data set's labels. It needs no photos.",
     "audit": "Find which classes of any model lean on context, and write a report.",
     "refit": "Debias a trained model's last layer from one pass over its data.",
+    "compare": "Train several methods on equal terms, and say which to use.",
     "thresholds": "Copy a checkpoint with a threshold for each class, tuned or given.",
     "export": "Write a checkpoint's model for timm and ONNX.",
     "voc_submission": "Write a checkpoint's scores as the PASCAL VOC server takes them.",
@@ -44,18 +44,20 @@ def main(
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        if command in TOOLS:
-            TOOLS[command](
-                Parser(prog=f"lightning {command}", description=_COMMANDS[command]), args[1:]
-            )
-        else:
-            run_training_command(command, args[1:], model_class)
-    except Exception as error:
-        message = _user_message(error)
-        if message is None:
-            raise
-        print(f"error: {message}", file=sys.stderr)
+        _run(command, args[1:], model_class)
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from None
+
+
+@as_input_error()
+def _run(command: str, args: list[str], model_class: type[MultiLabelClassifier] | None) -> None:
+    if command in TOOLS:
+        TOOLS[command](Parser(prog=f"lightning {command}", description=_COMMANDS[command]), args)
+    elif command == "compare":
+        run_compare(args, model_class)
+    else:
+        run_training_command(command, args, model_class)
 
 
 def _top_parser() -> argparse.ArgumentParser:
@@ -69,18 +71,3 @@ def _top_parser() -> argparse.ArgumentParser:
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)
     return parser
-
-
-def _user_message(error: BaseException) -> str | None:
-    """Return the message of a user's mistake, or None for what may be a bug."""
-    if isinstance(error, InputError):
-        # A loader's worker puts its traceback in front of the message.
-        return str(error).rpartition(f"{InputError.__name__}: ")[2].strip()
-    if isinstance(error, MisconfigurationException) or (
-        isinstance(error, OSError) and error.filename
-    ):
-        return str(error)
-    if isinstance(error, RuntimeError) and "in loading state_dict" in str(error):
-        details = textwrap.shorten(str(error), 400)
-        return f"The checkpoint's weights do not fit the model of this run. {details}"
-    return None

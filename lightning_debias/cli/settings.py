@@ -2,6 +2,9 @@
 
 import argparse
 import json
+from contextlib import suppress
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +12,8 @@ import yaml
 from torch import Tensor
 
 from lightning_debias.errors import InputError
-from lightning_debias.models.checkpoint import Record, data_settings
+from lightning_debias.models.checkpoint import Record, data_settings, latest_checkpoint
+from lightning_debias.shipped import locate_example
 
 _NETWORK = ("backbone", "backbone_args", "head", "pretrained", "init_from")
 _FROM_THE_DATA = ("classes", "image_size")
@@ -17,14 +21,29 @@ _FROM_THE_DATA = ("classes", "image_size")
 
 def find_ckpt_path(args: list[str]) -> str | None:
     """Return the checkpoint that a flag names, or else the last config file to name one."""
-    configs, path, _ = _separate(args)
-    for config in reversed(configs):
-        if path is None:
-            try:
-                path = yaml.safe_load(Path(config).read_bytes()).get("ckpt_path")
-            except (OSError, yaml.YAMLError, AttributeError):
-                continue  # The real parser reports it.
+    path: str | None = _separate(args)[1] or _in_configs(args, "ckpt_path")
     return path
+
+
+def with_latest_checkpoint(args: list[str]) -> list[str]:
+    """Return ``args`` with the checkpoint that ``--resume`` continues from, if there is one."""
+    parser = argparse.ArgumentParser(prog="lightning", add_help=False, allow_abbrev=False)
+    parser.add_argument("--resume", type=yaml.safe_load, default=_in_configs(args, "resume"))
+    root = _in_configs(args, "trainer", "default_root_dir") or "."
+    parser.add_argument("--trainer.default_root_dir", dest="root", default=root)
+    given = parser.parse_known_args(args)[0]
+    latest = latest_checkpoint(Path(given.root).expanduser()) if given.resume is True else None
+    return [*args, f"--ckpt_path={latest}"] if latest else args
+
+
+def _in_configs(args: list[str], *keys: str) -> Any:
+    """Return a setting from the last config file that has it, or None."""
+    for config in reversed(_separate(args)[0]):
+        with suppress(OSError, yaml.YAMLError, KeyError, TypeError):  # The real parser reports it.
+            text = config if config.startswith("{") else Path(config).read_bytes()
+            if (value := reduce(getitem, keys, yaml.safe_load(text))) is not None:
+                return value
+    return None
 
 
 def flags_last(args: list[str]) -> list[str]:
@@ -83,15 +102,5 @@ def _separate(args: list[str]) -> tuple[list[str], str | None, list[str]]:
     parser.add_argument("-c", "--config", action="append", default=[])
     parser.add_argument("--ckpt_path")
     known, flags = parser.parse_known_args(args)
-    configs = [_locate(config) for config in known.config]
+    configs = [locate_example(config) for config in known.config]
     return configs, None if known.ckpt_path == "null" else known.ckpt_path, flags
-
-
-def _locate(config: str) -> str:
-    """Find ``examples/...`` in the installed package when the working folder has no such file."""
-    if config.startswith("examples/") and not Path(config).exists():
-        package = Path(__file__).parent.parent
-        for shipped in (package / config, package.parent / config):  # A wheel, or a checkout.
-            if shipped.is_file():
-                return str(shipped)
-    return config

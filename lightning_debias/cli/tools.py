@@ -56,7 +56,7 @@ def _audit(parser: Parser, args: list[str]) -> None:
 
 def _refit(parser: Parser, args: list[str]) -> None:
     parser.add_function_arguments(
-        refit_checkpoint, as_group=False, skip={"data", "goal", "max_cooccur_loss"}
+        refit_checkpoint, as_group=False, skip={"data", *vars(RefitOptions())}
     )
     parser.add_class_arguments(RefitOptions, as_group=False)
     options = _parse_with_data(parser, args)

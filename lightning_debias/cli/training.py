@@ -9,7 +9,6 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.utilities import rank_zero_info
 
@@ -20,10 +19,13 @@ from lightning_debias.cli.pairs import with_monitor
 from lightning_debias.cli.parser import Parser
 from lightning_debias.cli.preflight import check_global_batch, check_pairs, check_stages
 from lightning_debias.cli.progress import EpochLine
+from lightning_debias.cli.refitting import check_refit, refit_run
+from lightning_debias.cli.runs import ExitOnSigterm, RunLogger
 from lightning_debias.cli.settings import (
     find_ckpt_path,
     flags_last,
     with_checkpoint_settings,
+    with_latest_checkpoint,
     with_run_config,
 )
 from lightning_debias.data import MultiLabelDataModule, ReadOptions
@@ -35,6 +37,7 @@ from lightning_debias.models.classifier import MultiLabelClassifier
 from lightning_debias.models.loading import model_class_of
 from lightning_debias.models.saving import restoring
 from lightning_debias.report.tables import print_scores
+from lightning_debias.workflows.refitting import RefitOptions
 
 # Lightning's warnings about things that are done here on purpose, or that a user cannot change.
 _NEEDLESS_WARNINGS = (
@@ -51,6 +54,7 @@ def run_training_command(
 ) -> None:
     """Run one of the three commands."""
     record = None
+    args = with_latest_checkpoint(args) if command == "fit" else args
     if found := find_ckpt_path(args):
         path = Path(found).expanduser()
         checkpoint = read_checkpoint(path)
@@ -109,6 +113,17 @@ class DebiasCLI(LightningCLI):
             "CSV file, a preset or a list.",
         )
         parser.add_argument(
+            "--refit",
+            type=RefitOptions | None,
+            help="Run `lightning refit` with these options after training, into refitted.ckpt.",
+        )
+        parser.add_argument(
+            "--resume",
+            type=bool,
+            default=False,
+            help="Continue the newest run under --trainer.default_root_dir, if there is one.",
+        )
+        parser.add_argument(
             "--match_classes",
             type=bool,
             default=False,
@@ -147,7 +162,7 @@ class DebiasCLI(LightningCLI):
         """Build the Trainer, filling in what the config leaves open."""
         config = self._get(self.config_init, "trainer")
         if config.logger in (None, True):
-            kwargs["logger"] = CSVLogger(config.default_root_dir or ".")
+            kwargs["logger"] = RunLogger(config.default_root_dir or ".")
         if config.logger is False:
             self.save_config_callback = None  # There is no run folder to save it in.
         if config.precision in ("16-mixed", "16", 16) and _runs_on_cpu(config.accelerator):
@@ -164,19 +179,23 @@ class DebiasCLI(LightningCLI):
             kwargs["plugins"] = [*filter(None, plugins), AtomicCheckpointIO()]
         saved = self._record.pairs if self._record else []
         callbacks = with_monitor(callbacks, self._get(self.config, "pairs"), saved)
-        kwargs["callbacks"] = [*callbacks, EpochLine()]
+        kwargs["callbacks"] = [*callbacks, EpochLine(), ExitOnSigterm()]
         return super().instantiate_trainer(**kwargs)
 
     def before_fit(self) -> None:
         """Check the plan while there is still only one process to complain."""
         check_stages(self.trainer, self.model)
         check_pairs(self.trainer, self.model.classes)
+        if self._get(self.config_init, "refit"):
+            check_refit(self.trainer, self.model)
         intended = self._get(self.config, "recipe_batch_size")
         check_global_batch(self.trainer, self.datamodule.batch_size, intended)
 
     def after_fit(self) -> None:
         """Print the scores that the kept checkpoint earned."""
         path = getattr(self.trainer.checkpoint_callback, "best_model_path", None)
+        if self.trainer.checkpoint_callback:  # A resumed run may have had no epoch left.
+            path = path or self.trainer.ckpt_path
         if not path:
             self._print_logged("val", "Validation, last epoch")
         elif self.trainer.is_global_zero:
@@ -184,6 +203,8 @@ class DebiasCLI(LightningCLI):
             if "mAP" in (scores := Record.of(checkpoint).scores):
                 print_scores(scores, f"Validation, epoch {checkpoint['epoch']}")
             print(f"\nCheckpoint: {path}")
+            if options := self._get(self.config_init, "refit"):
+                refit_run(self.trainer, self.datamodule, Path(path), options)
 
     def validate(self, **kwargs: Any) -> None:
         """Validate, and print our table instead of Lightning's."""

@@ -84,6 +84,12 @@ def data_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
     )
 
 
+def latest_checkpoint(root: Path) -> Path | None:
+    """Return last.ckpt of the newest of the command's runs under ``root`` to finish an epoch."""
+    found = root.glob("lightning_logs/version_[0-9]*/checkpoints/last.ckpt")
+    return max(found, key=lambda path: (len(path.parts[-3]), path.parts[-3]), default=None)
+
+
 def check_new_file(path: str | Path) -> Path:
     """Return the path for a new checkpoint, unless something is there."""
     path = Path(path).expanduser()

@@ -104,6 +104,7 @@ class MultiLabelClassifier(SavedModule):
             pretrained, init_from = False, None
         elif frozen_stages and not (pretrained or init_from):
             rank_zero_warn("frozen_stages freezes random weights here. Set it to 0 to train them.")
+        self.started_from = specs.plain({"backbone": backbone, "weights": init_from or pretrained})
         # A donor's backbone is built at the size that it had, and resized once it is loaded.
         donor = Donor(init_from) if init_from else None
         size = donor.record.preprocessing.image_size if donor else image_size

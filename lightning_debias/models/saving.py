@@ -45,6 +45,7 @@ class SavedModule(ScoredModule):
     preprocessing: Preprocessing
     head_spec: specs.Spec | None
     loss_spec: specs.Spec | None
+    started_from: dict[str, Any]
     _arguments: dict[str, Any]
 
     def __init__(self) -> None:
@@ -104,6 +105,7 @@ class SavedModule(ScoredModule):
             thresholds=self._thresholds,
         ).add_to(checkpoint)
         checkpoint["hyper_parameters"] = dict(self._arguments)
+        checkpoint["started_from"] = self.started_from
         checkpoint["random_state"] = random_state(self.device)
 
     def on_train_start(self) -> None:
@@ -116,6 +118,8 @@ class SavedModule(ScoredModule):
         record = Record.of(checkpoint)
         record.check_classes(self.classes)
         self.pairs = record.pairs
+        unstated = {"backbone": record.backbone, "weights": True}
+        self.started_from = checkpoint.get("started_from", unstated)
         self._thresholds = self._thresholds or record.thresholds
         if self._trainer is not None and self.trainer.state.fn == "fit":
             self._random_state = checkpoint.get("random_state", {})

@@ -1,6 +1,7 @@
 """Whole jobs, as functions."""
 
 from lightning_debias.workflows.auditing import Audit, audit, audit_files
+from lightning_debias.workflows.comparing import Comparison, compare
 from lightning_debias.workflows.exporting import export
 from lightning_debias.workflows.inspection import inspect
 from lightning_debias.workflows.prediction import predict
@@ -10,9 +11,11 @@ from lightning_debias.workflows.voc_submission import write_voc_submission
 
 __all__ = [
     "Audit",
+    "Comparison",
     "Refit",
     "audit",
     "audit_files",
+    "compare",
     "export",
     "inspect",
     "predict",

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import suggested_max_num_workers
 from torch import Tensor
 
 from lightning_debias.data import MultiLabelDataModule
@@ -14,19 +15,23 @@ from lightning_debias.models.classifier import MultiLabelClassifier
 from lightning_debias.progress import tracked
 
 
-def data_of(checkpoint: dict[str, Any], overrides: Mapping[str, Any]) -> MultiLabelDataModule:
-    """Return the DataModule of a checkpoint's run, serving its classes by name."""
+def data_of(
+    checkpoint: dict[str, Any], overrides: Mapping[str, Any], skewed: bool = False
+) -> MultiLabelDataModule:
+    """Return the DataModule of a checkpoint's run, serving its classes by name.
+
+    Only if ``skewed`` does its training set lack the photos that the run's skew dropped.
+    """
     record = Record.of(checkpoint)
-    settings: dict[str, Any] = {
-        **data_settings(checkpoint),
-        "classes": record.classes,
-        "skew": None,
-    }
+    settings: dict[str, Any] = {**data_settings(checkpoint), "classes": record.classes}
+    settings |= {} if skewed else {"skew": None}
     if overrides.keys() & {"val_split", "val_fraction"}:
         settings |= {"val_split": None, "val_fraction": None}
     settings |= overrides
     if "root" not in settings:
         raise InputError("The checkpoint does not say where its data is. Give --data.root.")
+    if settings.get("num_workers") is None and torch.cuda.device_count():  # No Trainer will say so.
+        settings["num_workers"] = min(8, suggested_max_num_workers(1))
     data = MultiLabelDataModule(**settings)
     data.preprocessing_choices = asdict(record.preprocessing)
     return data

@@ -1,14 +1,14 @@
 """A finished audit, and its three files."""
 
 import json
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_debias.report.audit_page import render_page
-from lightning_debias.report.audit_words import Origin, summary_text
-from lightning_debias.text_files import write_csv, write_text
+from lightning_debias.report import audit_words as words
+from lightning_debias.report.audit_words import Origin
+from lightning_debias.report.pages import render
+from lightning_debias.text_files import with_nulls, write_csv, write_text
 from lightning_debias.workflows.auditing.case import Case
 from lightning_debias.workflows.auditing.exhibits import exhibits, map_shares
 from lightning_debias.workflows.auditing.findings import findings
@@ -44,7 +44,7 @@ class Audit:
             for pair, share in zip(model["pairs"], shares, strict=True):
                 pair["map_share"] = share
         shown = exhibits(case, pairs, options.examples)  # First, as it may add a note.
-        return cls(_finite(metrics), shown, origin)
+        return cls(with_nulls(metrics), shown, origin)
 
     @property
     def pairs(self) -> list[tuple[str, str]]:
@@ -53,7 +53,7 @@ class Audit:
 
     def __repr__(self) -> str:
         """Return the summary."""
-        return summary_text(self.metrics)
+        return words.summary_text(self.metrics)
 
     def save(self, out: str | Path) -> Path:
         """Write report.html, metrics.json and pairs.csv into a folder, and return the first."""
@@ -68,16 +68,9 @@ class Audit:
             if pair["chosen"]
         ]
         header = ["biased", "context", "fault", *_FIGURES, *(f"{g}_images" for g in _GROUPS)]
-        write_text(page, render_page(self.metrics, self.exhibits, self.origin, pairs))
+        shown = {"audit": self.metrics, "exhibits": self.exhibits, "words": words}
+        steps = words.next_steps(self.metrics, self.origin, pairs)
+        write_text(page, render("audit.html", steps=steps, **shown))
         write_text(figures, json.dumps(self.metrics, indent=2) + "\n")
         write_csv(pairs, [header, *rows])
         return page
-
-
-def _finite(value: Any) -> Any:
-    """Return plain values with None for NaN and infinity, which JSON lacks."""
-    if isinstance(value, dict):
-        return {key: _finite(own) for key, own in value.items()}
-    if isinstance(value, list):
-        return [_finite(own) for own in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,6 +1,6 @@
 """Debias a trained model's last layer from one pass over its data."""
 
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,24 +13,30 @@ from lightning_debias.callbacks import access
 from lightning_debias.data.holdout import hold_out
 from lightning_debias.errors import InputError, some
 from lightning_debias.hardware import choose_device
-from lightning_debias.labels import checked
 from lightning_debias.metrics.thresholds import Thresholds, checked_thresholds
 from lightning_debias.models.checkpoint import (
     Record,
     check_new_file,
-    data_settings,
     read_checkpoint,
     write_checkpoint,
 )
 from lightning_debias.models.classifier import MultiLabelClassifier
 from lightning_debias.models.loading import load_model
-from lightning_debias.progress import tracked
 from lightning_debias.workflows.auditing.case import Case, Scored
 from lightning_debias.workflows.auditing.search import AuditOptions, select
-from lightning_debias.workflows.networks import as_input, class_names, left_as_found
+from lightning_debias.workflows.networks import class_names, left_as_found
 from lightning_debias.workflows.refitting.choice import SETTINGS, RefitOptions, choose
-from lightning_debias.workflows.refitting.result import Refit, precision_and_recall
-from lightning_debias.workflows.refitting.rows import Features, biased_columns, fit_changes
+from lightning_debias.workflows.refitting.features import Features, read_features
+from lightning_debias.workflows.refitting.result import Refit, Rewind, precision_and_recall
+from lightning_debias.workflows.refitting.rewinding import (
+    Start,
+    Weights,
+    best_start,
+    blend,
+    origin_of,
+    rewound_starts,
+)
+from lightning_debias.workflows.refitting.rows import biased_columns, fit_changes
 from lightning_debias.workflows.saved_data import data_of
 
 __all__ = ["Refit", "RefitOptions", "refit", "refit_checkpoint"]
@@ -44,6 +50,7 @@ def refit(
     pairs: PairSource | None = None,
     *,
     held_out: Iterable[Any] | None = None,
+    origin: Weights | None = None,
     thresholds: Thresholds | None = None,
     inputs: access.BatchKey = 0,
     targets: access.BatchKey = 1,
@@ -60,6 +67,8 @@ def refit(
             the held-out images finds.
         held_out: Images that the model did not train on, which choose the strength. By default
             half of ``loader``'s, which the model then should not have trained on either.
+        origin: The weights that your own module started from, as a part of its ``state_dict``.
+            Giving them turns ``rewind`` on.
         thresholds: The probability from which a class is reported: one for all, a list, or some by
             name. By default 0.5, or a MultiLabelClassifier's own.
         inputs: Where the images are in a batch.
@@ -71,36 +80,52 @@ def refit(
     cuts = checked_thresholds(thresholds, names, ours.thresholds if ours else None)
     name, layer = _classifier(model, classifier or ("head" if ours else None), len(names))
     index = [] if pairs is None else index_pairs(named_pairs(pairs), names)
-    with left_as_found([model]):
-        seen = _features(model, name, layer, loader, (inputs, targets))
-        if held_out is None:
-            half = torch.from_numpy(hold_out(seen.targets.numpy(), None, 0.5, seed=0))
-            seen, held = seen.select(~half), seen.select(half)
-        else:
-            held = _features(model, name, layer, held_out, (inputs, targets))
-    if pairs is None:
-        scored = Scored("", held.logits, cuts)
-        case = Case(names, held.targets, [], [scored], lambda _: None, "", seen.targets)
-        index = select(case, AuditOptions()).chosen
-    named = [(names[biased], names[context]) for biased, context in index]
-    if not index:
-        return Refit([], None, len(held.targets), {}, {}, {})
+    origin = origin_of(model, name, aim.rewind, origin)
+    if origin and (
+        held_out is None or any(isinstance(own, Iterator) for own in (loader, held_out))
+    ):
+        raise InputError("rewind passes over the images again, so it needs loaders, and held_out=.")
 
-    changes, columns = fit_changes(seen, index, SETTINGS), biased_columns(index)
-    place, logits, before, after = choose(held, index, changes, cuts, aim)
+    def read() -> tuple[Features, Features]:
+        with left_as_found([model]):
+            seen = read_features(model, name, layer, loader, (inputs, targets))
+            if held_out is not None:
+                return seen, read_features(model, name, layer, held_out, (inputs, targets))
+        half = torch.from_numpy(hold_out(seen.targets.numpy(), None, 0.5, seed=0))
+        return seen.select(~half), seen.select(half)
+
+    start = given = Start(*read())
+    if pairs is None:
+        scored = Scored("", given.held.logits, cuts)
+        case = Case(names, given.held.targets, [], [scored], lambda _: None, "", given.seen.targets)
+        index = select(case, AuditOptions()).chosen
+    if origin is not None:
+        start = best_start(given, rewound_starts(model, origin, given, read))
+    rewind = None if start.share is None else Rewind(start.share, given.score(), start.score())
+    if origin is not None and rewind and start.classifier:
+        blend(model, origin, rewind.share)
+        layer.weight.data.copy_(start.classifier[0])
+        layer.bias.data.copy_(start.classifier[1])
+    if not index:
+        return Refit([], None, len(given.held.targets), {}, {}, {}, rewind)
+
+    held, earlier = start.held, given.held.logits
+    changes, columns = fit_changes(start.seen, index, SETTINGS), biased_columns(index)
+    place, logits, before, after = choose(held, index, changes, cuts, aim, earlier)
     if place is not None:
         with torch.no_grad():
             layer.weight[columns] += changes[0][place].to(layer.weight)
             layer.bias[columns] += changes[1][place].to(layer.bias)
     rates = {
         names[b]: (
-            precision_and_recall(held.logits[:, b], held.targets[:, b], cuts[b]),
+            precision_and_recall(earlier[:, b], held.targets[:, b], cuts[b]),
             precision_and_recall(logits[:, b], held.targets[:, b], cuts[b]),
         )
         for b in columns
     }
+    named = [(names[biased], names[context]) for biased, context in index]
     setting = None if place is None else SETTINGS[place]
-    return Refit(named, setting, len(held.targets), before, after, rates)
+    return Refit(named, setting, len(held.targets), before, after, rates, rewind)
 
 
 def refit_checkpoint(
@@ -127,15 +152,16 @@ def refit_checkpoint(
     """
     checkpoint, out = read_checkpoint(ckpt_path), check_new_file(out)
     model = load_model(ckpt_path).to(choose_device(device))
-    module = data_of(checkpoint, {"skew": data_settings(checkpoint).get("skew"), **(data or {})})
+    module = data_of(checkpoint, data or {}, skewed=True)
     module.setup("fit")
     train, val = (module.table_dataloader(module.table(role)) for role in ("train", "val"))
     pairs = pairs or model.pairs or None
     result = refit(model, train, pairs=pairs, held_out=val, thresholds=thresholds, **options)
-    if result.setting is not None:
-        head = {f"head.{name}": value.cpu() for name, value in model.head.state_dict().items()}
+    if result.changed:
+        state = {name: value.cpu() for name, value in model.state_dict().items()}
+        new = {k: v for k, v in state.items() if result.rewind or k.startswith("head.")}
         for key in checkpoint.keys() & {"state_dict", "current_model_state"}:
-            checkpoint[key] |= head
+            checkpoint[key] |= new
         replace(Record.of(checkpoint), pairs=result.pairs, scores={}).add_to(checkpoint)
     write_checkpoint(checkpoint, out)
     return result
@@ -154,26 +180,3 @@ def _classifier(model: nn.Module, name: str | None, classes: int) -> tuple[str, 
             f"{' without one' * isinstance(layer, nn.Linear)}. Train it with ContextOffset instead."
         )
     return name, layer
-
-
-@torch.no_grad()
-def _features(
-    model: nn.Module,
-    name: str,
-    layer: nn.Linear,
-    loader: Iterable[Any],
-    keys: tuple[access.BatchKey, access.BatchKey],
-) -> Features:
-    parts, total = [], len(loader) if isinstance(loader, Sized) else 0
-    for batch in tracked(loader, total, "Reading the features", slow=total > 10):
-        labels = access.pick_targets(batch, keys[1], layer.out_features)
-        with access.watch_calls(layer, copy_output=True) as calls:
-            model(as_input(access.pick(batch, keys[0], "inputs"), model))
-        logits, labels = checked(access.logits_of(calls, labels, name, "the model"), labels)
-        values = (*calls[0].args, *calls[0].kwargs.values())[0]
-        # Copies, because a view such as a class token would keep its whole map alive.
-        parts.append([own.to("cpu", torch.float32, copy=True) for own in (values, logits, labels)])
-    if not parts:
-        raise InputError("The loader gave no images.")
-    values, logits, labels = map(torch.cat, zip(*parts, strict=True))
-    return Features(values, logits, labels.to(torch.int8))

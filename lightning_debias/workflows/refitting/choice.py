@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from lightning_debias.errors import check_choice, check_fraction
 from lightning_debias.metrics.resampling import Array, interval, mean_of, pair_figures, resample
-from lightning_debias.workflows.refitting.rows import Features, Setting, biased_columns
+from lightning_debias.workflows.refitting.rows import Features, Setting, changed_logits
 
 Goal = Literal["exclusive_AP", "false_alarm"]
 SETTINGS = [
@@ -28,10 +29,14 @@ class RefitOptions:
     Args:
         goal: The most "exclusive_AP", or the lowest rate of "false_alarm" on context-only images.
         max_cooccur_loss: How much co-occur mAP may be lost for it, as a fraction.
+        rewind: First try moving the backbone back towards the weights that it started from, with
+            every class's row fitted afresh. It takes three passes. Give those weights' file in
+            place of true if they cannot be fetched.
     """
 
     goal: Goal = "exclusive_AP"
     max_cooccur_loss: float = 0.01
+    rewind: bool | str = False
 
     def __post_init__(self) -> None:
         """Check the values."""
@@ -54,15 +59,15 @@ def choose(
     changes: tuple[Tensor, Tensor],
     thresholds: Sequence[float],
     options: RefitOptions,
+    given: Tensor,
 ) -> Choice:
-    """Return the best setting within the limit, if a paired bootstrap shows that it helps."""
+    """Return the best setting within the limit, if a paired bootstrap shows that it helps.
+
+    ``given`` is the logits from before any rewind. The limit counts from the better of the two.
+    """
     cuts = torch.tensor(thresholds, dtype=torch.float64).logit().tolist()
     labels, sign = held.targets.numpy(), 1 if options.goal == "exclusive_AP" else -1
-
-    def logits_of(index: int) -> Tensor:
-        logits = held.logits.clone()
-        logits[:, biased_columns(pairs)] += held.values @ changes[0][index].T + changes[1][index]
-        return logits
+    logits_of = partial(changed_logits, held, pairs, changes)
 
     def figures(logits: Tensor, resamples: int = 0) -> dict[str, Array]:
         measures = [
@@ -77,15 +82,16 @@ def choose(
 
     drawn = figures(held.logits, 500)
     before, tried = plain(drawn), [plain(figures(logits_of(n))) for n in range(len(SETTINGS))]
+    original = plain(figures(given))
+    floor = max(before["cooccur_AP"], original["cooccur_AP"]) - options.max_cooccur_loss
     gains = {
         index: sign * (own[options.goal] - before[options.goal])
         for index, own in enumerate(tried)
-        if own["cooccur_AP"] >= before["cooccur_AP"] - options.max_cooccur_loss
-        and not np.isnan(own[options.goal])
+        if own["cooccur_AP"] >= floor and not np.isnan(own[options.goal])
     }
     if gains:
         best = max(gains, key=gains.__getitem__)
         change = figures(logits_of(best), 500)[options.goal] - drawn[options.goal]
         if gains[best] >= _LEAST_GAIN * before[options.goal] and interval(sign * change)[0] > 0:
-            return Choice(best, logits_of(best), before, tried[best])
-    return Choice(None, held.logits, before, before)
+            return Choice(best, logits_of(best), original, tried[best])
+    return Choice(None, held.logits, original, before)

@@ -1,6 +1,7 @@
 """What a refit did."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -15,17 +16,26 @@ _TITLES = {
 Rates = tuple[float, float]
 
 
+class Rewind(NamedTuple):
+    """The share of the way back to the starting weights, and the mAP before and after it."""
+
+    share: float
+    before: float
+    after: float
+
+
 @dataclass(frozen=True, repr=False)
 class Refit:
     """Printing it gives the figures, which are those of the held-out images.
 
     Attributes:
         pairs: The (biased, context) names.
-        setting: How the rows were refitted, or None if nothing helped and nothing was changed.
+        setting: How the rows were refitted, or None if that did not help.
         images: How many images were held out.
         before: The means over the pairs of exclusive_AP, cooccur_AP and false_alarm.
         after: The same, afterwards.
         rates: Each biased class's (precision, recall) at its threshold, before and after.
+        rewind: How the model was rewound first, or None if it was not.
     """
 
     pairs: list[tuple[str, str]]
@@ -34,18 +44,43 @@ class Refit:
     before: dict[str, float]
     after: dict[str, float]
     rates: dict[str, tuple[Rates, Rates]]
+    rewind: Rewind | None = None
+
+    @property
+    def changed(self) -> bool:
+        """Whether the model is other than it was."""
+        return self.setting is not None or self.rewind is not None
 
     def __repr__(self) -> str:
         """Return the summary."""
-        if self.setting is None:
+        steps = []
+        if self.rewind:
+            share, before, after = self.rewind
+            moved = (
+                f"Rewound the backbone {share:.0%} of the way, and fitted" if share else "Fitted"
+            )
+            steps.append(
+                f"{moved} every class afresh: mAP {100 * before:.1f} -> {100 * after:.1f}. Tune "
+                "any thresholds again."
+            )
+        if self.setting:
+            steps.append(
+                f"Refitted {len(self.rates)} classes, with an offset of {self.setting.strength} "
+                f"and a weight of {self.setting.weight}."
+            )
+        else:
             cause = "No class is shown to lean on context"
             if self.pairs:
                 cause = "No refit is shown to help within the limit on co-occur mAP"
-            return f"{cause}, on {self.images:,} held-out images, so nothing is changed."
+            more = " more" * bool(steps)
+            steps.append(
+                f"{cause}, on {self.images:,} held-out images, so nothing{more} is changed."
+            )
+        if not (self.changed and self.pairs):
+            return "\n".join(steps)
         width = max(map(len, [*_TITLES.values(), *self.rates]))
         lines = [
-            f"Refitted {len(self.rates)} classes, with an offset of {self.setting.strength} and a "
-            f"weight of {self.setting.weight}.",
+            *steps,
             f"These {self.images:,} held-out images chose that, so their gain is a little high.\n",
             *(
                 f"{title:{width}}  {_change(self.before[k], self.after[k])}"

@@ -4,25 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_debias.bias.groups import pair_groups
 from lightning_debias.callbacks.context_offset import log_odds_ratios
-
-_ITERATIONS, _CURVATURE = 60, 0.02
-
-
-class Features(NamedTuple):
-    """What one pass keeps of N images: the classifier's (N, D) input, its logits and the labels."""
-
-    values: Tensor
-    logits: Tensor
-    targets: Tensor
-
-    def select(self, rows: Tensor) -> "Features":
-        """Return some of the images."""
-        return Features(*(own[rows] for own in self))
+from lightning_debias.workflows.refitting.features import Features
+from lightning_debias.workflows.refitting.regression import Regression
 
 
 class Setting(NamedTuple):
@@ -37,6 +24,10 @@ class Setting(NamedTuple):
     strength: float
     weight: float
     anchor: float
+
+    def describe(self) -> str:
+        """Write the three values."""
+        return ", ".join(f"{name} {value}" for name, value in self._asdict().items())
 
 
 def biased_columns(pairs: Sequence[tuple[int, int]]) -> list[int]:
@@ -59,46 +50,31 @@ def fit_changes(
     exclusive = groups.exclusive.float() @ owner > 0
     logits, labels = seen.logits[:, columns], seen.targets[:, columns].float()
 
-    mean = seen.values.mean(dim=0)
-    scale = seen.values.var(dim=0, correction=0).mean().sqrt().clamp(min=1e-12)
-    features = (seen.values - mean) / scale
-    variances, axes = torch.linalg.eigh(features.T @ features / len(features))
-    changes, shifts = [], []
+    problem, changes, shifts = Regression(seen.values), [], []
     for strength, weight, anchor in settings:
-        weights = torch.where(exclusive, weight, 1.0) * (labels >= 0) / len(labels)
-        # In these coordinates the problem is about as steep in every direction.
-        basis = axes / (_CURVATURE * variances.clamp(min=0) + anchor).sqrt()
-        change = _minimise(features, basis, logits + strength * offsets, labels, weights, anchor)
-        changes.append(change.T / scale)
-        shifts.append(_shift(logits + features @ change, logits) - changes[-1] @ mean)
+        weights = torch.where(exclusive, weight, 1.0) * (labels >= 0)
+        change = problem.solve(logits + strength * offsets, labels, weights, anchor)[0]
+        changes.append(change)
+        centred = problem.features @ change.T * problem.scale
+        shifts.append(_shift(logits + centred, logits) - change @ problem.mean)
     return torch.stack(changes), torch.stack(shifts)
 
 
-@torch.inference_mode(False)
-@torch.enable_grad()
-def _minimise(
-    features: Tensor, basis: Tensor, start: Tensor, labels: Tensor, weights: Tensor, anchor: float
+def fit_afresh(seen: Features, penalties: Sequence[float]) -> list[tuple[Tensor, Tensor]]:
+    """Return a whole classifier's weight and bias for each ridge penalty on the summed loss."""
+    problem, labels, known = Regression(seen.values), seen.targets.float(), seen.targets >= 0
+    prior = (((labels == 1).sum(dim=0) + 0.5) / (known.sum(dim=0) + 1)).logit()
+    fits = [problem.solve(prior, labels, known.float(), own / len(labels)) for own in penalties]
+    return [(weight, prior + bias) for weight, bias in fits]
+
+
+def changed_logits(
+    images: Features, pairs: Sequence[tuple[int, int]], changes: tuple[Tensor, Tensor], place: int
 ) -> Tensor:
-    free = torch.zeros(len(basis) + 1, labels.shape[1], requires_grad=True)
-    optimizer = torch.optim.LBFGS(
-        [free],
-        max_iter=_ITERATIONS,
-        history_size=10,
-        tolerance_change=1e-7,
-        line_search_fn="strong_wolfe",
-    )
-
-    def closure() -> Tensor:
-        optimizer.zero_grad()
-        change = basis @ free[:-1]
-        logits = start + features @ change + free[-1] / _CURVATURE**0.5
-        loss = F.binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum")
-        loss = loss + anchor / 2 * change.square().sum()
-        loss.backward()
-        return loss
-
-    optimizer.step(closure)
-    return basis @ free.detach()[:-1]
+    """Return the images' logits after one of ``fit_changes``'s settings."""
+    logits = images.logits.clone()
+    logits[:, biased_columns(pairs)] += images.values @ changes[0][place].T + changes[1][place]
+    return logits
 
 
 def _shift(logits: Tensor, earlier: Tensor) -> Tensor:

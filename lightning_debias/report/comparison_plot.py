@@ -1,0 +1,54 @@
+"""A comparison's plot: what each method gains out of context, against what it keeps within."""
+
+import base64
+import itertools
+import warnings
+from pathlib import Path
+from typing import Any
+
+from matplotlib import colormaps, rc_context
+from matplotlib.figure import Figure
+
+from lightning_debias.report.comparison_table import PLAIN, Results
+from lightning_debias.text_files import replacing
+
+_AXES = ("cooccur_mAP", "exclusive_mAP")
+_STYLE: Any = {"text.parse_math": False, "font.size": 9, "svg.hashsalt": "plot", "pdf.fonttype": 42}
+
+
+def write_plot(results: Results, out: Path) -> str | None:
+    """Write plot.svg and plot.pdf, and return the first as a URL. Without pairs there is none."""
+    methods = {
+        name: own for name, own in results["methods"].items() if None not in map(own.get, _AXES)
+    }
+    if not methods:
+        return None
+    with rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The table has the name whole.
+        figure = _draw(methods, results["max_loss"])
+        for kind, undated in (("svg", {"Date": None}), ("pdf", {"CreationDate": None})):
+            with replacing(out / f"plot.{kind}") as draft:
+                figure.savefig(draft, format=kind, metadata=undated, bbox_inches="tight")
+    return "data:image/svg+xml;base64," + base64.b64encode((out / "plot.svg").read_bytes()).decode()
+
+
+def _draw(methods: Results, max_loss: float) -> Figure:
+    figure = Figure(figsize=(6.5, 4.6))
+    axes, handles = figure.subplots(), []
+    colours = itertools.cycle(map(colormaps["tab10"], range(10)))
+    for name, marker in zip(methods, itertools.cycle("osD^vP<X>")):
+        method, colour = methods[name], "black" if name == PLAIN else next(colours)
+        x, y = (100 * method[axis] for axis in _AXES)
+        if name == PLAIN:
+            axes.axvspan(x - 100 * max_loss, x, color="0.93", zorder=0)
+            axes.axhline(y, color="0.7", linewidth=0.8, linestyle=":", zorder=0)
+        curve = [[100 * point[axis] for point in method["curve"]] for axis in _AXES]
+        axes.plot(*curve, color=colour, marker=".", markersize=4, linewidth=1.2)
+        dx, dy = (100 * method["spread"].get(axis, 0) for axis in _AXES)
+        axes.errorbar(x, y, dy, dx, ecolor=colour, elinewidth=0.8, alpha=0.35, fmt="none")
+        line = "-" if method["curve"] else "none"
+        handles += axes.plot(x, y, color=colour, marker=marker, linestyle=line, zorder=3)
+    axes.set(xlabel="Co-occur mAP (%)", ylabel="Exclusive mAP (%)")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(handles, list(methods), loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False)
+    return figure

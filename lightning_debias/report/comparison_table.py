@@ -1,0 +1,133 @@
+"""A comparison's table, from the contents of results.json: for a terminal, a sheet and a paper."""
+
+import io
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from lightning_debias.report.pages import percent
+
+Results = Mapping[str, Any]
+
+PLAIN = "standard"
+MAIN_FIGURES = ("exclusive_mAP", "cooccur_mAP", "mAP")
+_LIU = ("CP", "CR", "CF1", "OP", "OR", "OF1")
+TITLES = {
+    "exclusive_mAP": "Exclusive mAP",
+    "cooccur_mAP": "Co-occur mAP",
+    "mAP": "mAP",
+    "false_alarm": "False alarms",
+    "exclusive_top3_recall": "Exclusive top-3 recall",
+    "cooccur_top3_recall": "Co-occur top-3 recall",
+    "biased_mAP": "Biased mAP",
+    "non_biased_mAP": "Non-biased mAP",
+    "pair_similarity": "Pair similarity",
+    **{name: name for name in _LIU},
+    **{f"top3_{name}": f"Top-3 {name}" for name in _LIU},
+}
+_LATEX = {character: rf"\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "*": "{*}",
+    "±": r"$\pm$",
+    "\N{EN DASH}": "--",
+}
+
+
+class Cell(NamedTuple):
+    """A figure in percent: its mean and spread, its gain with an interval, and the paper's."""
+
+    value: str
+    gain: str
+    interval: str
+    published: str
+
+
+def cell(method: Mapping[str, Any], figure: str) -> Cell:
+    """Return the parts of a cell. Those that do not apply are empty."""
+    spread, gap = method["spread"].get(figure), method["differences"].get(figure)
+    published = method["published"].get(figure)
+    has_gap = gap and gap["mean"] is not None
+    return Cell(
+        percent(method[figure]) + ("" if spread is None else f" ± {percent(spread)}"),
+        percent(gap["mean"], "+") if has_gap else "",
+        " to ".join(percent(end, "+") for end in gap["interval"]) if has_gap else "",
+        "" if published is None else percent(published),
+    )
+
+
+def caption(results: Results) -> str:
+    """Say what the figures are."""
+    text = (
+        f"Percent, on {results['images']:,} {results['split']} photos: the mean over seeds ± its "
+        f"standard deviation, and the gain over {PLAIN} with its paired 95% interval."
+    )
+    if any(own["published"] for own in results["methods"].values()):
+        text += f" Figures marked “paper” are from {results['source'] or 'the config'}."
+    return text
+
+
+def as_text(results: Results) -> str:
+    """Return the table for a terminal."""
+    table = Table(box=box.SIMPLE_HEAD, caption=Text(caption(results)), caption_justify="left")
+    table.add_column("Method", overflow="fold")
+    for title in ["Seeds", *(TITLES[name] for name in results["figures"])]:
+        table.add_column(title, justify="right", overflow="fold")
+    for name, method in results["methods"].items():
+        cells = ["\n".join(_parts(cell(method, figure))) for figure in results["figures"]]
+        table.add_row(*map(Text, [name, str(len(method["seeds"])), *cells]))
+    width = max(Console().width, 40 + 18 * len(results["figures"]))
+    Console(file=(text := io.StringIO()), width=width, color_system=None).print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines()) + "\n"
+
+
+def as_rows(results: Results) -> list[list[Any]]:
+    """Return a header and a row of fractions for each method."""
+    rows = []
+    for name, method in results["methods"].items():
+        row = {"method": name, "seeds": len(method["seeds"])}
+        for figure in results["figures"]:
+            row |= {figure: method[figure], f"{figure}_sd": method["spread"].get(figure)}
+            if figure in MAIN_FIGURES:
+                gap = method["differences"].get(figure, {})
+                low, high = gap.get("interval", (None, None))
+                parts = {"gain": gap.get("mean"), "gain_low": low, "gain_high": high}
+                row |= {f"{figure}_{part}": value for part, value in parts.items()}
+            if any(figure in own["published"] for own in results["methods"].values()):
+                row[f"{figure}_published"] = method["published"].get(figure)
+        rows.append(row)
+    return [list(rows[0]), *(list(row.values()) for row in rows)]
+
+
+def as_latex(results: Results) -> str:
+    """Return a table that needs only the booktabs package."""
+    figures = results["figures"]
+    lines = [
+        r"\begin{table}\centering\small",
+        rf"\caption{{{_escaped(caption(results))}}}",
+        rf"\begin{{tabular}}{{l{'r' * len(figures)}}}\toprule",
+        " & ".join(["Method", *(TITLES[name] for name in figures)]) + r" \\\midrule",
+    ]
+    for name, method in results["methods"].items():
+        stacks = (r"\\".join(map(_escaped, _parts(cell(method, own)))) for own in figures)
+        cells = [rf"\begin{{tabular}}[t]{{@{{}}r@{{}}}}{own}\end{{tabular}}" for own in stacks]
+        lines.append(" & ".join([_escaped(name), *cells]) + r" \\")
+    return "\n".join([*lines, r"\bottomrule\end{tabular}", r"\end{table}", ""])
+
+
+def _parts(own: Cell) -> list[str]:
+    gain = own.gain and f"{own.gain} ({own.interval})"
+    return list(filter(None, [own.value, gain, own.published and f"paper {own.published}"]))
+
+
+def _escaped(text: str) -> str:
+    return " ".join(text.split()).translate(str.maketrans(_LATEX))

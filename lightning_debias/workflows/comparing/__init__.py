@@ -1,0 +1,71 @@
+"""Train several methods on equal terms, and say which to use."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning_debias.bias.pairs import PairSource
+from lightning_debias.errors import InputError, check_at_least
+from lightning_debias.workflows.comparing.commands import Fit, fit_in_subprocess
+from lightning_debias.workflows.comparing.entries import Entries
+from lightning_debias.workflows.comparing.plan import read_plan
+from lightning_debias.workflows.comparing.result import Comparison
+from lightning_debias.workflows.comparing.runs import Runs, locked
+from lightning_debias.workflows.comparing.setting import Setting
+
+__all__ = ["Comparison", "compare"]
+
+
+def compare(
+    config: str | Path,
+    out: str | Path,
+    pairs: PairSource | None = None,
+    only: Sequence[str] | None = None,
+    seed: int | None = None,
+    runs: str | Path | None = None,
+    options: Mapping[str, Any] | None = None,
+    fit: Fit = fit_in_subprocess,
+) -> Comparison:
+    """Train and score what a config lists and ``out`` still lacks, and report on all that is there.
+
+    Args:
+        config: A comparison's YAML file.
+        out: The folder for the report, which several jobs can share.
+        pairs: (biased, context) names, a CSV file or a preset, in place of the recipe's.
+        only: The methods to train in this job. By default, all.
+        seed: The one seed to train in this job. By default, the config's.
+        runs: Where the checkpoints go, or already are. By default, in out.
+        options: Options of ``lightning fit`` for every run, such as {"data.root": ...}.
+        fit: What runs that command.
+    """
+    plan, out = read_plan(config), Path(out).expanduser()
+    check_at_least("seed", seed or 0, 0)
+    rows, seeds = plan.rows(only), plan.seeds if seed is None else [seed]
+    setting = Setting(plan, options or {}, pairs, fit)
+    trainings = Runs(Path(runs).expanduser() if runs else out / "runs", setting, fit)
+    entries = Entries(out / "scores", setting, trainings)
+    due = [(row, number) for number in seeds for row in rows if number not in entries.finished(row)]
+    for row in {row.name: row for row, _ in due}.values():
+        trainings.check(row)
+
+    def report() -> Comparison:
+        with locked(out):
+            comparison = Comparison.of(setting, trainings, entries)
+            comparison.save(out)
+        return comparison
+
+    failures: dict[str, InputError] = {}
+    for row, number in due:
+        if trainings.branches(row):  # If that fails, so would all the others.
+            trainings.first_stage(number)
+        trainings.pairs(number)
+        try:
+            if row.name not in failures and number not in entries.finished(row):
+                entries.make(row, number)
+                report()
+        except InputError as error:
+            failures[row.name] = error
+    if failures:
+        causes = "\n".join(f"{name}: {error}" for name, error in failures.items())
+        raise InputError(f"Some methods failed. The others are in {out}.\n{causes}")
+    return report()

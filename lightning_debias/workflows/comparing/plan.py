@@ -1,0 +1,151 @@
+"""What a comparison's config asks for. docs/compare.md describes its keys."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from lightning_debias.errors import InputError, check_fraction, suggest
+from lightning_debias.report.comparison_table import MAIN_FIGURES, PLAIN, TITLES
+from lightning_debias.shipped import locate_example
+from lightning_debias.workflows.comparing.layers import (
+    Layer,
+    dotted_keys,
+    read_layers,
+    read_mapping,
+)
+from lightning_debias.workflows.refitting import RefitOptions
+
+_BUDGET = {f"trainer.{name}" for name in ("max_epochs", "max_steps", "limit_train_batches")}
+# A row may change these, and still learn from and be scored on the same photos.
+_FREE_DATA = {"data.image_size", "data.batch_size", "data.augment", "data.resize"}
+
+
+@dataclass(frozen=True)
+class Row:
+    """One method.
+
+    Attributes:
+        name: What tables call it.
+        config: The layers that it adds to the recipe.
+        branch: Whether it can continue from the plain first stage.
+        knob: One option of ``fit``, and the values to try.
+        refit: The options of a ``refit`` that follows training, if one does.
+        published: A paper's figures, in percent.
+    """
+
+    name: str
+    config: list[Layer]
+    branch: bool
+    knob: dict[str, list[Any]]
+    refit: RefitOptions | None
+    published: dict[str, float]
+
+    @property
+    def variants(self) -> list[dict[str, Any]]:
+        """The knob's settings, each of which is trained. Without a knob there is one, empty."""
+        return [{name: value} for name, values in self.knob.items() for value in values] or [{}]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A whole comparison.
+
+    Attributes:
+        recipe: The layers that all rows share.
+        methods: The rows by name, the plain model first.
+        seeds: Each row is trained once for each.
+        max_loss: The co-occur mAP, and mAP, that a chosen knob or advised method may lose.
+        figures: The table's columns.
+        test_data: Settings of the DataModule, to report on another data set.
+        title: The report's heading.
+        source: Whose the published figures are.
+    """
+
+    recipe: list[Layer]
+    methods: dict[str, Row]
+    seeds: list[int] = field(default_factory=lambda: [0, 1, 2])
+    max_loss: float = 0.01
+    figures: Sequence[str] = (*MAIN_FIGURES, "false_alarm")
+    test_data: dict[str, Any] = field(default_factory=dict)
+    title: str = "Comparison of methods"
+    source: str = ""
+
+    def __post_init__(self) -> None:
+        """Check the values."""
+        for seed in _typed("seeds", self.seeds, list):
+            if _typed("Each seed", seed, int) < 0 or self.seeds.count(seed) > 1:
+                raise InputError(f"seeds must differ and be at least 0, but are {self.seeds}.")
+        check_fraction("max_loss", _typed("max_loss", self.max_loss, int | float))
+        _typed("test_data", self.test_data, dict)
+        _check_keys(_typed("figures", self.figures, list | tuple), TITLES, "figures")
+        if not (self.seeds and self.figures and self.recipe):
+            raise InputError("recipe, seeds and figures cannot be empty.")
+
+    def rows(self, only: Sequence[str] | None) -> list[Row]:
+        """Return the named rows, or all, in the config's order."""
+        _check_keys(only or [], self.methods, "--only")
+        return [row for name, row in self.methods.items() if not only or name in only]
+
+
+def read_plan(config: str | Path) -> Plan:
+    """Read and check a config."""
+    path = Path(locate_example(str(config))).expanduser()
+    given = read_mapping(path)
+    if not {"recipe", "methods"} <= given.keys():
+        raise InputError(f"{path} is not a comparison: it needs the keys recipe and methods.")
+    _check_keys(given, [own.name for own in fields(Plan)], str(path))
+    methods = {PLAIN: None} | _typed("methods", given["methods"], dict)
+    rows = {str(name): _read_row(str(name), own, path.parent) for name, own in methods.items()}
+    if rows[PLAIN].knob or rows[PLAIN].refit:
+        raise InputError(f"{PLAIN} is the plain model, so it takes no knob or refit.")
+    recipe = read_layers(given["recipe"], path.parent, "recipe")
+    return Plan(**given | {"recipe": recipe, "methods": rows})
+
+
+def _read_row(name: str, given: Any, folder: Path) -> Row:
+    owner = f"The method {name!r}"
+    given = dict(given) if isinstance(given, dict) else {"config": given}
+    _check_keys(given, ["config", "callbacks", "branch", "knob", "refit", "published"], owner)
+    layers = read_layers(given.get("config"), folder, f"{owner}'s config")
+    *_, refit = [None, *(own.pop("refit") for own in [*layers, given] if "refit" in own)]
+    layers = [layer for layer in layers if layer]
+    if callbacks := given.get("callbacks"):
+        layers.append({"trainer": {"callbacks+": callbacks}})
+    knob = _typed(f"{owner}'s knob", given.get("knob", {}), dict)
+    if len(knob) > 1 or not all(isinstance(v, list) and v for v in knob.values()):
+        raise InputError(f"{owner}'s knob must be one option with a list of values.")
+    changed = {key for layer in layers for key in dotted_keys(layer)}
+    changed |= {f"{key}+" if key == "trainer.callbacks" else key for key in dotted_keys(knob)}
+    data = {key for key in changed if key.split(".")[0] in ("data", "pairs")} - _FREE_DATA
+    if unfair := sorted(changed & _BUDGET | data):
+        raise InputError(
+            f"{owner} sets {unfair[0]}, but all methods share their photos, pairs and budget. "
+            "Set it in the recipe."
+        )
+    if refit and knob:
+        raise InputError(f"{owner} has both a knob and refit, which chooses its own setting.")
+    options = {} if refit is True else _typed(f"{owner}'s refit", refit or {}, dict)
+    _check_keys(options, [own.name for own in fields(RefitOptions)], f"{owner}'s refit")
+    published = _typed(f"{owner}'s published", given.get("published", {}), dict)
+    _check_keys(published, TITLES, f"{owner}'s published")
+    for figure, value in published.items():
+        _typed(f"{owner}'s published {figure}", value, int | float)
+    branch = _typed(f"{owner}'s branch", given.get("branch", True), bool)
+    branch = branch and changed <= {"trainer.callbacks+"}
+    return Row(name, layers, branch, knob, RefitOptions(**options) if refit else None, published)
+
+
+def _check_keys(given: Any, known: Sequence[str] | Mapping[str, Any], owner: str) -> None:
+    for key in given:
+        if key not in list(known):
+            hint = suggest(str(key), known) or f" The choices are {', '.join(known)}."
+            raise InputError(f"{owner} has {key!r}, which is unknown.{hint}")
+
+
+def _typed(owner: str, value: Any, kind: Any) -> Any:
+    if not isinstance(value, kind):
+        wanted = {dict: "keys and values", bool: "true or false", int: "a whole number"}
+        other = "a list" if isinstance([], kind) else "a number"
+        raise InputError(f"{owner} must be {wanted.get(kind, other)}, but is {value!r}.")
+    return value
