@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint benchmark gpu-check test-oldest
 
 install: $(READY)
 
@@ -13,10 +13,24 @@ $(READY): pyproject.toml
 	touch $@
 
 demo: $(READY)
-	$(BIN)/lightning fit --config examples/quickstart.yaml
+	$(BIN)/lightning compare --config examples/compare_scenes.yaml --out lightning_logs/demo
 
 test: $(READY)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+benchmark: $(READY)
+	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+gpu-check: test
+	$(BIN)/python benchmarks/gpu.py
+
+# The tests, with each dependency at the lower bound that pyproject.toml declares.
+test-oldest:
+	$(PYTHON) -m venv $(VENV)-oldest
+	sed -nE 's/^    "([a-z-]+)(\[.*\])?>=([0-9.]+).*/\1==\3/p' pyproject.toml > $(VENV)-oldest/pins.txt
+	$(VENV)-oldest/bin/pip install --constraint $(VENV)-oldest/pins.txt --editable ".[dev]"
+	touch $(VENV)-oldest/.installed
+	$(MAKE) test VENV=$(VENV)-oldest
 
 lint: $(READY)
 	$(BIN)/ruff check .

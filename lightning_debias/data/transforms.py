@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 from torchvision.transforms import InterpolationMode, RandomResizedCrop, v2
@@ -53,24 +53,30 @@ class _Pipeline:
     def __call__(self, image: Image.Image | Tensor) -> Tensor:
         for step in self.steps:
             image = step(image)
-        pixels = _as_bytes(image).contiguous()  # Rearranging and flipping are cheaper on bytes.
+        pixels = _as_bytes(image).to(torch.float32, memory_format=torch.contiguous_format)
         if self.flips and torch.rand(1) < 0.5:
             pixels = pixels.flip(-1)
-        return pixels.float().mul_(self.factor).sub_(self.shift)
+        return pixels.mul_(self.factor).sub_(self.shift)
 
 
 def _random_resized_crop(size: int, interpolation: str, image: Any) -> Any:
     box = RandomResizedCrop.get_params(image, (0.08, 1.0), (3 / 4, 4 / 3))
-    part = v2.functional.crop(image, *box)
+    part, shape = v2.functional.crop(image, *box), (size, size)
+    if interpolation not in ("bilinear", "bicubic"):
+        return v2.functional.resize(_as_picture(part), shape, InterpolationMode(interpolation))
     # With these filters torch scales bytes as Pillow does, but for rounding, and much faster.
-    part = _as_bytes(part) if interpolation in ("bilinear", "bicubic") else _as_picture(part)
-    return v2.functional.resize(part, (size, size), InterpolationMode(interpolation))
+    pixels = part if isinstance(part, Tensor) else _padded_bytes(part)
+    return F.interpolate(pixels[None], shape, mode=interpolation, antialias=True)[0, :3]
+
+
+def _padded_bytes(image: Image.Image) -> Tensor:
+    """Return (4, H, W) bytes. Both Pillow and torch's scaling work in this layout."""
+    values = torch.frombuffer(bytearray(image.tobytes("raw", "RGBX")), dtype=torch.uint8)
+    return values.view(image.height, image.width, 4).permute(2, 0, 1)
 
 
 def _as_bytes(image: Image.Image | Tensor) -> Tensor:
-    return (
-        image if isinstance(image, Tensor) else torch.from_numpy(np.array(image)).permute(2, 0, 1)
-    )
+    return image if isinstance(image, Tensor) else _padded_bytes(image)[:3]
 
 
 def _as_picture(image: Image.Image | Tensor) -> Image.Image:

@@ -1,0 +1,109 @@
+"""The speed of the metrics and of discovery, and how every analysis grows with the images."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from sklearn.metrics import average_precision_score
+from timing import interleaved, print_ratio, stopwatch
+from torch import Tensor
+from torchmetrics.functional.classification import multilabel_average_precision
+
+from lightning_debias.bias import find_biased_pairs
+from lightning_debias.metrics import average_precision, score_pairs, summarise
+from lightning_debias.metrics.resampling import pair_figures, resample
+from lightning_debias.metrics.thresholds import best_f1_thresholds
+from lightning_debias.workflows.refitting.features import Features
+from lightning_debias.workflows.refitting.rows import Setting, fit_changes
+
+IMAGES, CLASSES = 40_504, 171
+NAMES = list(map(str, range(CLASSES)))
+PAIRS = [(number, CLASSES - 1 - number) for number in range(20)]
+
+
+def sample(images: int) -> tuple[Tensor, Tensor]:
+    """Return logits and labels. As in COCO-Stuff, an image has about eight classes."""
+    torch.manual_seed(0)
+    labels = torch.rand(images, CLASSES) < torch.logspace(-2.7, -0.6, CLASSES)
+    return 3.0 * labels - 3 + torch.randn(labels.shape), labels.char()
+
+
+def pairs_by_loops(probabilities: Tensor, labels: Tensor) -> list[tuple[int, int]]:
+    """Return the 20 most biased pairs, from Eq. 1 as loops over sets of images."""
+    having = [set(column.nonzero().flatten().tolist()) for column in labels.T]
+    found = []
+    for b, scores in enumerate(probabilities.T.tolist()):
+        biases = []
+        for c in range(CLASSES):
+            both, alone = having[b] & having[c], having[b] - having[c]
+            if both and len(alone) >= 5:
+                means = [sum(scores[row] for row in rows) / len(rows) for rows in (both, alone)]
+                if len(both) >= 0.2 * len(having[b]):
+                    biases.append((means[0] / means[1], b, c))
+        found += sorted(biases)[-1:]
+    return [(b, c) for _, b, c in sorted(found, reverse=True)[:20]]
+
+
+def metric_ratios(rounds: int) -> None:
+    """Print how many times faster AP and discovery are than their usual forms."""
+    logits, labels = sample(IMAGES)
+    chances = logits.sigmoid()
+    if [pair[:2] for pair in find_biased_pairs(chances, labels)] != pairs_by_loops(chances, labels):
+        raise SystemExit("The two forms of discovery disagree.")
+    jobs: dict[str, Callable[[], object]] = {
+        "AP": lambda: average_precision(logits, labels),
+        "scikit-learn": lambda: average_precision_score(labels, logits, average=None),
+        "torchmetrics": lambda: multilabel_average_precision(chances, labels.long(), CLASSES, None),
+        "discovery": lambda: find_biased_pairs(chances, labels),
+        "loops": lambda: pairs_by_loops(chances, labels),
+    }
+    seconds = interleaved({name: stopwatch(job) for name, job in jobs.items()}, rounds)
+    for name in ("scikit-learn", "torchmetrics"):
+        print_ratio(f"AP's speed, against {name}", seconds[name], seconds["AP"], "≥ 5")
+    title = "Discovery's speed, against loops over sets"
+    print_ratio(title, seconds["loops"], seconds["discovery"], "≥ 50")
+
+
+def _bootstrap(logits: Tensor, labels: Tensor) -> object:
+    columns = [
+        [own.numpy() for own in (logits[:, b], labels[:, b], labels[:, c])] for b, c in PAIRS
+    ]
+    return resample([pair_figures(x, b, c, 0) for x, b, c in columns], len(labels), 100)
+
+
+ANALYSES: dict[str, Callable[[Tensor, Tensor], object]] = {
+    "all classes' scores": lambda x, y: summarise(x, y, NAMES),
+    "pairs' scores": lambda x, y: score_pairs(x, y, [(str(b), str(c)) for b, c in PAIRS], NAMES),
+    "discovery": lambda x, y: find_biased_pairs(x.sigmoid(), y),
+    "bootstrap": _bootstrap,
+    "thresholds": best_f1_thresholds,
+    "refit's regression": lambda x, y: fit_changes(Features(x, x, y), PAIRS, [Setting(1, 10, 0.3)]),
+}
+
+
+def growth(rounds: int) -> None:
+    """Print the time and the added memory of ten times the images. Memory needs Linux."""
+    sizes = {"larger": sample(10 * IMAGES), "usual": sample(IMAGES)}
+    for name, analysis in ANALYSES.items():
+        jobs = {size: partial(analysis, *own) for size, own in sizes.items()}
+        seconds = interleaved({size: stopwatch(job) for size, job in jobs.items()}, rounds)
+        print_ratio(f"Ten times the images: time of {name}", *seconds.values(), "about 10")
+        larger, usual = map(_added_memory, jobs.values())
+        print(f"| Its memory | {larger / usual:.1f} | {usual:.0f} to {larger:.0f} MB | about 10 |")
+
+
+def _added_memory(work: Callable[[], object]) -> float:
+    def resident() -> int:
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    ctypes.CDLL(None).malloc_trim(0)  # Freed pages would otherwise be reused unseen.
+    seen, worker = [resident()], threading.Thread(target=work)
+    worker.start()
+    while worker.is_alive():
+        seen.append(resident())
+        worker.join(0.001)
+    return (max(seen) - seen[0]) / 1e6

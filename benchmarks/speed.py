@@ -1,0 +1,65 @@
+"""Measure every speed ratio of docs/speed.md, each side by side with what it is compared to.
+
+make benchmark ARGS="--photos coco/val2017"
+"""
+
+import argparse
+import logging
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from analysis import growth, metric_ratios
+from loading import loader_ratios
+from steps import Workload, fit_ratio, step_ratios
+from timing import interleaved, print_ratio, stopwatch
+
+
+def startup_ratios(rounds: int) -> None:
+    """Print the time of two quick commands, against that of importing Lightning."""
+    commands = {
+        "import": ["-c", "import lightning"],
+        "--help": ["-m", "lightning_debias", "--help"],
+        "inspect": ["-m", "lightning_debias", "inspect", "labels.csv"],
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "labels.csv").write_text("image,skis,person\na.jpg,1,1\nb.jpg,0,1\n")
+        run = partial(subprocess.run, cwd=folder, check=True, capture_output=True)
+        jobs = {k: stopwatch(partial(run, [sys.executable, *own])) for k, own in commands.items()}
+        seconds = interleaved(jobs, rounds)
+    for name in ("--help", "inspect"):
+        title = f"`lightning {name}`, against `import lightning`"
+        print_ratio(title, seconds[name], seconds["import"], "≤ 1.2")
+
+
+def main() -> None:
+    """Print the table."""
+    parts: dict[str, Callable[[int], None]] = {
+        "steps": partial(step_ratios, Workload()),
+        "fit": partial(fit_ratio, Workload(steps=12)),
+        "loader": lambda rounds: loader_ratios(args.photos, rounds),
+        "metrics": metric_ratios,
+        "startup": startup_ratios,
+        "growth": lambda _: growth(2),
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--photos", type=Path, help="Full-size photos, for the loader's rows.")
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--rounds", type=int, default=7, help="At least 2.")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)
+    print("| What | Median | Quartiles | Target |\n|---|---|---|---|")
+    for name in args.only:
+        if name == "loader" and args.photos is None:
+            print("| The loader needs --photos | | | |")
+        else:
+            parts[name](args.rounds)
+
+
+if __name__ == "__main__":
+    main()
