@@ -49,7 +49,7 @@ def train_every_method(folder: Path, common: list[str]) -> None:
 
 
 def peak_memory(folder: Path, common: list[str], batch_size: int) -> float:
-    """Return the GB that ccd_coco.yaml reserves, snapshot and EMA included; infinite if too many."""
+    """Return the GB that ccd_coco.yaml reserves, with its snapshot and EMA, or infinity."""
     snapshot = "[{class_path: ConfounderSnapshot, init_args: {start_epoch: 1}}, EMA]"
     options = [
         *(f"--config={EXAMPLES}/ccd_coco.yaml", f"--data.batch_size={batch_size}"),

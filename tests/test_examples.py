@@ -12,6 +12,7 @@ from lightning_debias import CCDHead, InterventionalHead, LinearHead, load_model
 from lightning_debias.bias import read_pairs
 from lightning_debias.data import write_scenes
 from tests.helpers import EXAMPLES, QUIET, read_csv, run_cli, write_voc
+from tests.test_compare_examples import CONFIGS
 from tests.test_recipes import OTHERS, RECIPES
 
 RUN = "lightning_logs/version_0"
@@ -51,7 +52,8 @@ def test_no_example_is_left_out():
         path.relative_to(EXAMPLES).with_suffix("").as_posix() for path in EXAMPLES.rglob("*.yaml")
     }
     recipes = {"quickstart", "ccd_coco", "singh_coco", "singh_scenes", "skewed_voc"}
-    recipes |= {*RECIPES, *OTHERS}
+    recipes |= {*RECIPES, *OTHERS, "recommended"}
+    shipped = {name for name in shipped if EXAMPLES / f"{name}.yaml" not in CONFIGS}
     assert shipped == {*recipes, *" ".join(OVERLAYS).split(), *(f"methods/{m}" for m in METHODS)}
 
 

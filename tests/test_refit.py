@@ -8,7 +8,8 @@ from sklearn.metrics import average_precision_score, precision_score, recall_sco
 from torch import nn
 
 from lightning_debias import InputError, load_model, refit
-from lightning_debias.workflows.refitting.rows import Features, Setting, fit_changes
+from lightning_debias.workflows.refitting.features import Features
+from lightning_debias.workflows.refitting.rows import Setting, fit_changes
 from tests.helpers import EXAMPLES, QUIET, read_csv, run_cli
 
 NAMES, PAIRS = ["skis", "person", "snow"], [("skis", "person")]

@@ -33,7 +33,7 @@ def run_compare(args: list[str], model_class: type[MultiLabelClassifier] | None)
     given, flags = _parser().parse_known_args(args)
     only = given.only and [name.strip() for name in given.only.split(",")]
     pairs = yaml.safe_load(given.pairs) if (given.pairs or "").startswith("[") else given.pairs
-    options, fit = flags_as_settings(flags), partial(_fit, model_class)
+    options, fit = flags_as_settings(flags), partial(fit_here_or_with_ddp, model_class)
     with _quiet():
         result = compare(given.config, given.out, pairs, only, given.seed, given.runs, options, fit)
     print(f"{result}\n\nReport: {Path(given.out, 'report.html')}")
@@ -56,9 +56,11 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _fit(model_class: type[MultiLabelClassifier] | None, args: list[str]) -> None:
+def fit_here_or_with_ddp(model_class: type[MultiLabelClassifier] | None, args: list[str]) -> None:
     """Train in this process, unless DDP would start copies of it."""
-    if "--print_config" not in args and _needs_ddp(resolved(partial(_fit, model_class), args)):
+    if "--print_config" not in args and _needs_ddp(
+        resolved(partial(fit_here_or_with_ddp, model_class), args)
+    ):
         if model_class is not None:
             raise InputError("With a subclass, compare trains on one device: --trainer.devices 1.")
         return fit_in_subprocess(args)

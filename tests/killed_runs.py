@@ -1,0 +1,53 @@
+"""What makes a real `lightning fit` stop at a chosen moment, for test_kills.py."""
+
+import os
+import signal
+import sys
+
+import torch
+from lightning.pytorch import Callback
+
+from lightning_debias.cli import main
+
+
+class Signal(Callback):
+    """Signals its own process once, in the third epoch, if the environment says when."""
+
+    def on_train_start(self, trainer, module):
+        moment, _, number = os.environ.get("STOP", "").partition(" ")
+        if not moment or trainer.global_rank != int(os.environ["STOP_RANK"]):
+            return
+        save = torch.save
+
+        def stop(now):
+            if now == moment:
+                os.kill(os.getpid(), signal.Signals[number])
+
+        def half_saved(checkpoint, file):
+            if checkpoint["epoch"] == 2 and "last" in file.name and moment == "write":
+                file.write(b"PK half of a checkpoint")
+                file.flush()
+                stop("write")
+            save(checkpoint, file)
+
+        def watch(backbone, *_):
+            if trainer.current_epoch == 2 and backbone.training:
+                stop("epoch" if trainer.fit_loop.batch_idx == 1 else "")
+            elif trainer.current_epoch == 2 and trainer.training:
+                stop("snapshot")
+            elif (
+                trainer.current_epoch == 2
+                and trainer.fit_loop.epoch_progress.current.processed == 3
+            ):
+                stop("discovery")
+
+        torch.save = half_saved
+        module.backbone.register_forward_hook(watch)
+
+
+def run(folder, arguments, environment):
+    os.chdir(folder)
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    main(arguments)

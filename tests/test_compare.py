@@ -1,0 +1,251 @@
+"""`lightning compare`, against `lightning fit` and scikit-learn."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from lightning.pytorch import Callback
+from sklearn.metrics import average_precision_score
+
+from lightning_debias import load_model
+from lightning_debias.data import read_labels, write_scenes
+from lightning_debias.models.checkpoint import latest_checkpoint
+from tests.helpers import EXAMPLES, logits_of, make_data, python, read_csv, run_cli, whole
+from tests.test_cli import refusal
+
+PAIRS = [["ring", "square"], ["star", "triangle"]]
+ODD = "=<b>$x_1$ & 50%/</b>"
+METHODS = {
+    "feature_split": "examples/methods/feature_split.yaml",
+    "offset": {
+        "config": "examples/methods/context_offset.yaml",
+        "knob": {"trainer.callbacks.strength": [0.5, 3]},
+    },
+    "split_biased": "examples/methods/split_biased.yaml",
+    "recommended": "examples/recommended.yaml",
+    ODD: {"callbacks": ["tests.test_compare.Own"], "published": {"mAP": 12.3}},
+}
+
+
+class Own(Callback):
+    """A user's callback that changes nothing, and can stand in for Ctrl-C."""
+
+    epochs = []  # noqa: RUF012
+    stop_at = None
+
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == Own.stop_at:
+            raise SystemExit(143)
+        Own.epochs.append(trainer.current_epoch)
+
+
+def recipe(root, **more):
+    model = {"backbone": "test_resnet", "pretrained": False, "lr": 0.01}
+    return {
+        "data": {"root": str(root), "image_size": 32, "batch_size": 16},
+        "model": model | {"stages": [{"start_epoch": 1}]},
+        "trainer": {"max_epochs": 3, "accelerator": "cpu", "enable_progress_bar": False},
+        "pairs": PAIRS,
+    } | more
+
+
+def write(path, root, methods, layers=(), **more):
+    plan = {"recipe": [recipe(root), *layers], "methods": methods, "seeds": [0, 1]} | more
+    Path(path).write_text(yaml.safe_dump(plan, sort_keys=False))
+    return f"compare --config {path} --out {Path(path).parent}/out"
+
+
+def results(out="out"):
+    return json.loads(Path(out, "results.json").read_text())
+
+
+def last(out, run):
+    return latest_checkpoint(Path(out, "runs", run))
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    write_scenes(root := tmp_path_factory.mktemp("compare") / "scenes", train=64, val=80)
+    return root
+
+
+@pytest.fixture(scope="module")
+def out(root):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "environ", dict(os.environ))
+        run_cli(write(root.parent / "plan.yaml", root, METHODS, source="A paper"))
+    return root.parent / "out"
+
+
+def val_logits(root, checkpoint):
+    model, data = load_model(checkpoint), make_data(root)
+    data.preprocessing_choices = vars(model.preprocessing)
+    return logits_of(model, whole(data.val_dataloader())[0]).numpy()
+
+
+def oracle(root, logits, rows=slice(None)):
+    table = read_labels(root, "val")
+    labels, logits = table.targets.numpy()[rows], logits[rows]
+    figures = {"mAP": average_precision_score(labels, logits)}
+    for name, context in (("exclusive_mAP", 0), ("cooccur_mAP", 1)):
+        values = []
+        for b, c in ([table.classes.index(name) for name in pair] for pair in PAIRS):
+            kept = (labels[:, b] == 0) | (labels[:, c] == context)
+            values.append(average_precision_score(labels[kept, b], logits[kept, b]))
+        figures[name] = np.mean(values)
+    return figures
+
+
+def test_the_figures_are_those_of_the_checkpoints(root, out):
+    methods, by_seed = results(out)["methods"], {}
+    assert list(methods) == ["standard", *METHODS]
+    for name in ("standard", "feature_split"):
+        by_seed[name] = [
+            oracle(root, val_logits(root, last(out, f"{name}-seed{n}"))) for n in (0, 1)
+        ]
+    for figure in ("mAP", "exclusive_mAP", "cooccur_mAP"):
+        plain, own = (np.array([seed[figure] for seed in seeds]) for seeds in by_seed.values())
+        row = methods["feature_split"]
+        assert (row[figure], row["spread"][figure]) == pytest.approx(
+            (own.mean(), own.std(ddof=1)), abs=1e-5
+        )
+        low, high = row["differences"][figure]["interval"]
+        assert (low + high) / 2 == pytest.approx((own - plain).mean(), abs=1e-5)
+    assert methods[ODD]["differences"]["mAP"]["interval"] == [0, 0]
+
+
+@pytest.mark.parametrize("method", ["feature_split", "split_biased"])
+def test_a_row_is_the_run_that_fit_would_make(method, root, out):
+    Path("recipe.yaml").write_text(yaml.safe_dump(recipe(root)))
+    run_cli(
+        f"fit --config recipe.yaml --config {EXAMPLES}/methods/{method}.yaml --seed_everything 1 --data.seed 1"
+    )
+    unbroken, row = map(torch.load, (latest_checkpoint(Path()), last(out, f"{method}-seed1")))
+    torch.testing.assert_close(row["state_dict"], unbroken["state_dict"], atol=0, rtol=0)
+    logged = [own for own in read_csv("lightning_logs/version_0/metrics.csv") if own["val/mAP"]][-1]
+    reported = results(out)["methods"][method]
+    assert reported["seeds"]["1"]["exclusive_mAP"] == pytest.approx(
+        float(logged["val/exclusive_mAP"])
+    )
+    assert reported["branched"] == (method == "feature_split")
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_each_half_is_scored_with_the_other_halfs_choice(seed, root, out):
+    half = read_labels(root, "val").held_out(0.5, seed=0).numpy()
+    plain = val_logits(root, last(out, f"standard-seed{seed}"))
+    tried = {own: val_logits(root, last(out, f"offset_{own}-seed{seed}")) for own in (0.5, 3)}
+    pooled, chosen = plain.copy(), []
+    for rows in (half, ~half):
+        figures = {own: oracle(root, logits, rows) for own, logits in tried.items()}
+        floor = oracle(root, plain, rows)["cooccur_mAP"] - 0.01
+        within = [own for own in tried if figures[own]["cooccur_mAP"] >= floor]
+        goal = "exclusive_mAP" if within else "cooccur_mAP"
+        chosen.append(max(within or tried, key=lambda own: figures[own][goal]))
+        pooled[~rows] = tried[chosen[-1]][~rows]
+    entry = results(out)["methods"]["offset"]["seeds"][str(seed)]
+    assert entry["chosen"] == [f"strength {own}" for own in chosen]
+    assert entry["exclusive_mAP"] == pytest.approx(oracle(root, pooled)["exclusive_mAP"], abs=1e-5)
+
+
+def test_names_stay_text_and_published_figures_are_marked(out):
+    page, latex = ((out / name).read_text() for name in ("report.html", "table.tex"))
+    assert "<b>$x" not in page
+    assert "=&lt;b&gt;$x_1$" in page
+    assert r"\$x\_1\$ \& 50\%" in latex
+    assert all("paper 12.3" in text and "A paper" in text for text in (page, latex))
+    row = read_csv(out / "table.csv")[-1]
+    assert (row["method"], float(row["mAP_published"])) == (f"'{ODD}", pytest.approx(0.123))
+    assert (out / "plot.pdf").read_bytes().startswith(b"%PDF")
+    assert not list((out / "runs").glob("recommended*"))  # It refits the plain model's run.
+
+
+def test_jobs_fill_one_folder_and_continue_after_a_stop(root, out, monkeypatch):
+    command = write("plan.yaml", root, {"own": METHODS[ODD]})
+    monkeypatch.setattr(Own, "epochs", [])
+    monkeypatch.setattr(Own, "stop_at", 2)
+    with pytest.raises(SystemExit):
+        run_cli(command, "--only own --seed 1")
+    Own.stop_at = None
+    run_cli(command, "--only own --seed 1")
+    assert results()["unfinished"] == {"standard": [0, 1], "own": [0]}
+    run_cli(command, "--only standard --seed 1")
+    moved = shutil.copytree(root, "moved")
+    run_cli(command, f"--seed 1 --data.root {moved}")
+    assert Own.epochs == [1, 2]
+    expected = results(out)["methods"]["standard"]["seeds"]["1"]["mAP"]
+    assert [own["mAP"] for own in results()["methods"].values()] == [expected, expected]
+
+
+def test_other_settings_never_mix_with_a_folders_runs(out, capsys):
+    before = (out / "results.json").read_bytes()
+    command = f"compare --config {out.parent}/plan.yaml --out {out} --model.lr 0.5"
+    assert "trained with other settings: the flags" in refusal(capsys, command)
+    assert (out / "results.json").read_bytes() == before
+
+
+def test_discovered_pairs_are_shared_and_a_separate_val_tunes(root):
+    finder = {"class_path": "BiasDiscovery", "init_args": {"min_exclusive": 1, "fraction": 0.5}}
+    layer = {"pairs": None, "data": {"val_fraction": 0.3}, "trainer": {"callbacks": [finder]}}
+    run_cli(write("plan.yaml", root, {"refit": {"refit": True}}, [layer]))
+    found = [load_model(last("out", f"first_stage-seed{n}")).pairs for n in (0, 1)]
+    assert found[0] != found[1]
+    assert load_model(last("out", "standard-seed1")).pairs == found[0]
+    assert [(pair["biased"], pair["context"]) for pair in results()["pairs"]] == found[0]
+    assert (results()["tuning"], results()["images"]) == ("val", 80)
+
+
+def test_a_failing_method_leaves_the_others(root, capsys):
+    methods = {"bad": "examples/methods/decorrelation.yaml", "good": METHODS["feature_split"]}
+    assert "bad: A group names" in refusal(capsys, write("plan.yaml", root, methods, seeds=[0]))
+    assert list(results()["methods"]) == ["standard", "good"]
+
+
+def test_pairs_replace_those_that_are_skewed(root):
+    layer = {"pairs": None, "data": {"skew": {"pairs": PAIRS[:1]}}}
+    Path("mine.csv").write_text("biased,context\nstar,triangle\n")
+    run_cli(write("plan.yaml", root, {}, [layer], seeds=[0]), "--pairs mine.csv")
+    skew = torch.load(last("out", "standard-seed0"))["MultiLabelDataModule"]["settings"]["skew"]
+    assert [list(pair) for pair in skew["pairs"]] == PAIRS[1:]
+
+
+def test_two_devices(root, tmp_path):
+    layer = {"model": {"stages": []}, "trainer": {"devices": 2, "max_epochs": 1}}
+    command = write(tmp_path / "plan.yaml", root, {}, [layer], seeds=[0])
+    assert python(tmp_path, f"-m lightning_debias {command}").count("Report:") == 1
+    assert torch.load(last("out", "standard-seed0"))["global_step"] == 2
+
+
+ON_VAL = {"class_path": "BiasDiscovery", "init_args": {"split": "val"}}
+
+
+@pytest.mark.parametrize(
+    ("methods", "layer", "flags", "message"),
+    [
+        ({}, {}, "--only standart", "Did you mean 'standard'"),
+        ({}, {}, "--colour red", "'--colour'"),
+        ({}, {}, "--trainer.callbacks []", "in the config"),
+        ({"a": {"konfig": "x"}}, {}, "", "Did you mean 'config'"),
+        ({"a": "absent.yaml"}, {}, "", "absent.yaml"),
+        ({"a": {"callbacks": ["Absent"]}}, {}, "", "In the method 'a'"),
+        ({"a": {"knob": {"model.lr": 3}}}, {}, "", "a list of values"),
+        ({"a": {"config": {"trainer": {"max_epochs": 9}}}}, {}, "", "trainer.max_epochs"),
+        ({"a": {"config": {"data": {"seed": 9}}}}, {}, "", "data.seed"),
+        ({}, {"pairs": None, "trainer": {"callbacks": [ON_VAL]}}, "", "which are reported on"),
+        ({}, {"trainer": {"callbacks": ["ModelCheckpoint"]}}, "", "Leave ModelCheckpoint out"),
+    ],
+)
+def test_a_mistake_is_named_before_any_training(methods, layer, flags, message, root, capsys):
+    assert message in refusal(capsys, write("plan.yaml", root, methods, [layer]), flags)
+    assert not Path("out/runs").exists()
+
+
+def test_a_recipe_or_a_repeated_name_is_refused(capsys):
+    Path("plan.yaml").write_text("recipe: a.yaml\nmethods:\n  a: x.yaml\n  a: y.yaml\n")
+    assert "'a' is given twice" in refusal(capsys, "compare --config plan.yaml --out out")
+    assert "not a comparison" in refusal(capsys, "compare --config examples/small.yaml --out out")

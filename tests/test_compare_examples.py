@@ -1,0 +1,75 @@
+"""Every shipped comparison."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import pytest
+import yaml
+
+from lightning_debias.cli.comparison import fit_here_or_with_ddp
+from lightning_debias.workflows.comparing.commands import arguments, resolved
+from lightning_debias.workflows.comparing.plan import read_plan
+from tests import layouts
+from tests.helpers import EXAMPLES, run_cli, write_voc
+from tests.test_recipes import CLASSES, SMALL
+
+CONFIGS = sorted([*EXAMPLES.glob("compare_*.yaml"), *EXAMPLES.glob("tables/*.yaml")])
+SHORT = f'{SMALL} --trainer.max_epochs 2 --model.stages [{{"start_epoch":1}}] --seed 0'
+
+
+def methods(out="out"):
+    return json.loads(Path(out, "results.json").read_text())["methods"]
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
+def test_each_row_differs_and_fit_accepts_it(config):
+    plan, fit = read_plan(config), partial(fit_here_or_with_ddp, None)
+    rows = plan.methods.values()
+    settings = [(resolved(fit, arguments([*plan.recipe, *r.config], {})), r.refit) for r in rows]
+    assert all(settings.count(own) == 1 for own in settings)
+    assert any(row.published for row in rows) == (config.parent.name == "tables")
+
+
+def test_the_demo_ends_with_a_table_and_a_report(scenes, capsys):
+    run_cli(f"compare --config examples/compare_scenes.yaml --out out --data.root {scenes}")
+    printed = capsys.readouterr().out
+    assert f"{100 * methods()['recommended']['exclusive_mAP']:.1f}" in printed
+    assert Path(printed.split("Report: ")[1].strip()).is_file()
+
+
+def test_the_voc_benchmark(tmp_path):
+    plan = yaml.safe_load((EXAMPLES / "skewed_voc.yaml").read_text())
+    pairs = plan["data"]["skew"]["pairs"]
+    flags = {b: [1] * 10 + [-1] * 4 for b, _ in pairs} | {c: [-1, 1] * 7 for _, c in pairs}
+    write_voc(tmp_path, {"train": flags, "val": flags})
+    run_cli(
+        f"compare --config examples/compare_voc.yaml --out out --data.root {tmp_path} {SMALL}",
+        "--model.frozen_stages 0 --only standard,recommended,ccd --seed 2",
+    )
+    assert list(methods()) == ["standard", "recommended", "ccd"]
+
+
+def test_unrel_is_scored_with_the_coco_stuff_runs(tmp_path, capsys):
+    layouts.stuff_maps(
+        tmp_path / "set", layouts.truth(classes=CLASSES, splits=("train", "val"), size=30)
+    )
+    known = layouts.truth(classes=["bus", "car", "cone", "road"], splits=["test"])
+    layouts.unrel(tmp_path / "data/unrel", known)
+    common = f"--data.root set {SHORT} --only standard --pairs [[car,road],[skateboard,person]]"
+    run_cli("compare --config examples/tables/singh_coco_stuff.yaml --out out", common)
+    assert "paper 75.4" in capsys.readouterr().out
+    run_cli("compare --config examples/tables/singh_unrel.yaml --out two --runs out/runs", common)
+    assert "Training" not in capsys.readouterr().out
+    row = methods("two")["standard"]
+    assert row["biased_mAP"] == pytest.approx(row["seeds"]["0"]["AP/car"])
+
+
+def test_a_table_without_pairs(scenes, capsys):
+    run_cli(
+        f"compare --config examples/tables/liu_coco.yaml --out out --data.root {scenes} {SMALL}",
+        "--trainer.max_epochs 6 --trainer.limit_train_batches 1 --only standard,ccd --seed 0",
+    )
+    assert "paper 84.0" in capsys.readouterr().out
+    assert methods()["ccd"]["exclusive_mAP"] is None
+    assert list(methods()["ccd"]["differences"]) == ["mAP"]

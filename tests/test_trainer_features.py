@@ -1,0 +1,129 @@
+"""Lightning's own tools, with every method."""
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.tuner import Tuner
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import lightning_debias
+from lightning_debias import callbacks as cb
+from tests.every_method import METHODS
+from tests.helpers import make_data, make_model, make_trainer
+
+PAIRS = [("ring", "square"), ("star", "triangle")]
+every_method = pytest.mark.parametrize("name", METHODS)
+
+
+@pytest.fixture
+def build(name, scenes):
+    def build(start_epoch=1, more=(), **options):
+        L.seed_everything(0)
+        head, method, own = METHODS[name]
+        if name not in ("CCD", "AttributeDecorrelation"):
+            own = {"pairs": PAIRS}
+        callbacks = [
+            getattr(cb, method)(start_epoch=start_epoch, **own),
+            cb.BiasMonitor(PAIRS),
+            *more,
+        ]
+        trainer = make_trainer(callbacks=callbacks, **{"num_sanity_val_steps": 0} | options)
+        model = make_model(head=getattr(lightning_debias, head))
+        return trainer, model, make_data(scenes, image_size=40, batch_size=16)
+
+    return build
+
+
+def fitted(trainer, model, data):
+    trainer.fit(model, data)
+    return {key.replace("._orig_mod", ""): own.clone() for key, own in model.state_dict().items()}
+
+
+def has_started(trainer, model):
+    method = trainer.callbacks[0]
+    return bool(model.head.active if isinstance(method, cb.ConfounderSnapshot) else method.active)
+
+
+@every_method
+def test_sanity_validation_changes_nothing_and_a_seed_repeats(build):
+    torch.testing.assert_close(
+        fitted(*build(num_sanity_val_steps=2)), fitted(*build()), atol=0, rtol=0
+    )
+
+
+@every_method
+@pytest.mark.parametrize("start_epoch", [0, 1])
+def test_lr_find_leaves_no_trace(build, start_epoch):
+    trainer, model, data = build(start_epoch)
+    finder = Tuner(trainer).lr_find(model, data, num_training=8, max_lr=0.1, update_attr=False)
+    assert len(finder.results["loss"]) == 8
+    found = fitted(trainer, model, data)
+    torch.testing.assert_close(found, fitted(*build(start_epoch)), atol=0, rtol=0)
+
+
+@every_method
+def test_fast_dev_run_reaches_the_method(build):
+    trainer, model, data = build(fast_dev_run=True)
+    trainer.fit(model, data)
+    assert has_started(trainer, model)
+
+
+@every_method
+def test_a_second_fit_on_the_same_objects(build):
+    trainer, model, data = build()
+    weights = [fitted(trainer, model, data)]
+    trainer.fit_loop.max_epochs = 3
+    weights.append(fitted(trainer, model, data))
+    again = make_trainer(callbacks=trainer.callbacks[:2])
+    weights.append(fitted(again, model, data))
+    assert has_started(again, model)
+    assert (trainer.current_epoch, again.current_epoch) == (3, 2)
+    key = next(key for key in weights[0] if key.startswith("head") and key.endswith("weight"))
+    assert not weights[0][key].equal(weights[1][key])
+    assert not weights[1][key].equal(weights[2][key])
+
+
+@every_method
+def test_a_compiled_module_learns_the_same(build):
+    trainer, model, data = build(limit_val_batches=0)
+    torch.compiler.reset()
+    trainer.fit(torch.compile(model, backend="eager"), data)
+    torch.testing.assert_close(model.state_dict(), fitted(*build(limit_val_batches=0)))
+
+
+class Waits(TorchDispatchMode, L.Callback):
+    """Records the operations for which a host would wait on a GPU, in one ordinary step."""
+
+    seen = None
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        masked = name.startswith("index") and any(
+            getattr(own, "dtype", None) == torch.bool
+            for own in (args[1] if isinstance(args[1], list) else [])
+        )
+        if masked or name in (
+            "_local_scalar_dense",
+            "nonzero",
+            "masked_select",
+            "equal",
+            "is_nonzero",
+        ):
+            self.seen.append(name)
+        return func(*args, **kwargs or {})
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        if index == 0:
+            self.seen = []
+            self.__enter__()
+        elif index == 1:
+            self.__exit__(None, None, None)
+
+
+@every_method
+def test_no_step_waits_for_the_device(build, name, monkeypatch):
+    monkeypatch.setattr(cb.access, "refuse_soft", lambda *_: None)  # Only a CPU asks at each step.
+    trainer, model, data = build(0, [waits := Waits()], max_epochs=1, limit_val_batches=0)
+    model._optimizer_class = torch.optim.SGD  # Adam reads its step counts, which are on the host.
+    trainer.fit(model, data)
+    assert waits.seen == (["nonzero"] if name == "CAMRegularizer" else [])
