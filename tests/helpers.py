@@ -1,5 +1,6 @@
 import csv
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -36,6 +37,11 @@ def python(folder, arguments):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def make_trainer(**options):

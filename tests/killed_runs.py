@@ -15,7 +15,7 @@ class Signal(Callback):
 
     def on_train_start(self, trainer, module):
         moment, _, number = os.environ.get("STOP", "").partition(" ")
-        if not moment or trainer.global_rank != int(os.environ["STOP_RANK"]):
+        if not moment or trainer.global_rank != 0:
             return
         save = torch.save
 

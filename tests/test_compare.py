@@ -123,7 +123,8 @@ def test_the_figures_are_those_of_the_checkpoints(root, out):
 def test_a_row_is_the_run_that_fit_would_make(method, root, out):
     Path("recipe.yaml").write_text(yaml.safe_dump(recipe(root)))
     run_cli(
-        f"fit --config recipe.yaml --config {EXAMPLES}/methods/{method}.yaml --seed_everything 1 --data.seed 1"
+        f"fit --config recipe.yaml --config {EXAMPLES}/methods/{method}.yaml",
+        "--seed_everything 1 --data.seed 1",
     )
     unbroken, row = map(torch.load, (latest_checkpoint(Path()), last(out, f"{method}-seed1")))
     torch.testing.assert_close(row["state_dict"], unbroken["state_dict"], atol=0, rtol=0)

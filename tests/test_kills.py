@@ -15,7 +15,7 @@ import yaml
 from lightning_debias import load_model
 from lightning_debias.cli.runs import RunLogger
 from lightning_debias.models.checkpoint import latest_checkpoint
-from tests.helpers import REPOSITORY, python, run_cli
+from tests.helpers import REPOSITORY, free_port, run_cli
 from tests.killed_runs import run
 from tests.test_cli import refusal
 
@@ -27,7 +27,7 @@ MOMENTS = {"epoch": SINGH, "snapshot": CCD, "discovery": SINGH, "write": CCD}
 
 def command(scenes, head, callbacks, devices=1):
     config = {
-        "data": {"root": str(scenes), "image_size": 32, "batch_size": 8},
+        "data": {"root": str(scenes), "image_size": 32, "batch_size": 16 // devices},
         "model": {"backbone": "test_resnet", "pretrained": False, "head": head, "lr": 0.01},
         "trainer": {"max_epochs": 4, "accelerator": "cpu", "enable_progress_bar": False},
         "resume": True,
@@ -43,13 +43,19 @@ def weights(folder="."):
     return checkpoint["epoch"], checkpoint["state_dict"]
 
 
-def in_a_process(arguments, **environment):
+def in_processes(arguments, ranks, **environment):
+    """Return each rank's exit status. As under a scheduler, the ranks are started from outside."""
     context = multiprocessing.get_context("forkserver")  # It imports torch only once.
     context.set_forkserver_preload(["tests.killed_runs"])
-    process = context.Process(target=run, args=(os.getcwd(), arguments.split(), environment))
-    process.start()
-    process.join(200)
-    return process.exitcode
+    processes, environment["MASTER_PORT"] = [], str(free_port())
+    for rank in range(ranks):
+        own = environment | ({"LOCAL_RANK": str(rank)} if ranks > 1 else {})
+        processes.append(context.Process(target=run, args=(os.getcwd(), arguments.split(), own)))
+        processes[-1].start()
+    for process in processes:
+        process.join(100)
+        process.kill()
+    return [process.exitcode for process in processes]
 
 
 @pytest.fixture
@@ -58,35 +64,34 @@ def other_file_system():
         yield name
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("moment", MOMENTS)
-def test_one_process(moment, scenes, other_file_system):
-    fit = command(scenes, *MOMENTS[moment])
-    assert in_a_process(f"{fit} --trainer.default_root_dir unbroken") == 0
+def test_the_resumed_run_ends_as_an_unbroken_one(moment, ranks, scenes, other_file_system):
+    fit = command(scenes, *MOMENTS[moment], devices=ranks)
+    assert in_processes(f"{fit} --trainer.default_root_dir unbroken", ranks) == [0] * ranks
     for name, status in (("SIGKILL", -signal.SIGKILL), ("SIGTERM", 143)):
         there = f"{fit} --trainer.default_root_dir {name}"
-        stop = {"STOP": f"{moment} {name}", "STOP_RANK": "0", "TMPDIR": other_file_system}
-        assert in_a_process(there, **stop) == status
+        first, *others = in_processes(
+            there, ranks, STOP=f"{moment} {name}", TMPDIR=other_file_system
+        )
+        assert first == status
+        assert others == [1] * len(others)  # They fail, rather than hang.
         load_model(latest_checkpoint(Path(name)))
         assert weights(name)[0] == 1
-        assert in_a_process(there) == 0
+        assert in_processes(there, ranks) == [0] * ranks
         torch.testing.assert_close(weights(name), weights("unbroken"), atol=0, rtol=0)
 
 
-def test_under_ddp(scenes, tmp_path):
-    fit = f"-m lightning_debias {command(scenes, *CCD, devices=2)}"
-    python(tmp_path, f"{fit} --trainer.default_root_dir unbroken")
-    environment = os.environ | {"PYTHONPATH": str(REPOSITORY), "OMP_NUM_THREADS": "1"}
-    for stop, rank, status in (("epoch SIGTERM", "0", 143), ("write SIGKILL", "0", -9)):
-        # The pipe stays open until both ranks are gone, so one that hangs fails the test.
-        done = subprocess.run(
-            [sys.executable, *fit.split()],
-            env=environment | {"STOP": stop, "STOP_RANK": rank},
-            capture_output=True,
-            timeout=200,
-        )
-        assert (done.returncode, weights()[0]) == (status, 1)
-    python(tmp_path, fit)
-    torch.testing.assert_close(weights(), weights("unbroken"), atol=0, rtol=0)
+def test_sigterm_reaches_the_ranks_that_the_command_started(scenes):
+    own = {"PYTHONPATH": str(REPOSITORY), "STOP": "epoch SIGTERM"}
+    # The pipe stays open until both ranks are gone, so one that hangs fails the test.
+    done = subprocess.run(
+        [sys.executable, "-m", "lightning_debias", *command(scenes, *CCD, devices=2).split()],
+        env=os.environ | own,
+        capture_output=True,
+        timeout=200,
+    )
+    assert (done.returncode, weights()[0]) == (143, 1)
 
 
 def test_a_finished_run_that_is_queued_again_changes_nothing(scenes, capsys):

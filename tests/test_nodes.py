@@ -1,7 +1,6 @@
 """`lightning fit` with every method: on two devices, and as two nodes under torchrun."""
 
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 
 from lightning_debias.cli import main
 from tests.every_method import METHODS, arguments
-from tests.helpers import REPOSITORY
+from tests.helpers import REPOSITORY, free_port
 
 BIN = Path(sys.executable).parent
 
@@ -27,8 +26,7 @@ def launch(folder, *commands):
 
 
 def two_nodes(folder, program):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        meeting = f"--nnodes 2 --master_addr 127.0.0.1 --master_port {free.getsockname()[1]}"
+    meeting = f"--nnodes 2 --master_addr 127.0.0.1 --master_port {free_port()}"
     trainer = ["--trainer.num_nodes=2", "--trainer.devices=1", "--trainer.strategy=ddp"]
     torchrun = [BIN / "torchrun", *meeting.split()]
     launch(folder, *([*torchrun, f"--node_rank={n}", *program, *trainer] for n in (0, 1)))

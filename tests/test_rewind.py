@@ -84,7 +84,8 @@ def test_the_recommended_overlay_after_a_resumed_run(scenes, capsys, monkeypatch
     command = f"fit --data.root {scenes} --data.image_size 32 --model.backbone test_resnet {QUIET}"
     run_cli(command, "--model.pretrained start.pth --model.lr 0.01 --trainer.max_epochs 1")
     run_cli(
-        "fit --resume true --trainer.max_epochs 2 --config lightning_logs/version_0/config.yaml --config examples/recommended.yaml"
+        "fit --resume true --trainer.max_epochs 2 --config lightning_logs/version_0/config.yaml",
+        "--config examples/recommended.yaml",
     )
     folder = Path("lightning_logs/version_1/checkpoints")
     plain, rewound = (load_model(folder / f"{name}.ckpt") for name in ("best", "refitted"))

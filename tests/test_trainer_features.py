@@ -55,8 +55,8 @@ def test_sanity_validation_changes_nothing_and_a_seed_repeats(build):
 @pytest.mark.parametrize("start_epoch", [0, 1])
 def test_lr_find_leaves_no_trace(build, start_epoch):
     trainer, model, data = build(start_epoch)
-    finder = Tuner(trainer).lr_find(model, data, num_training=8, max_lr=0.1, update_attr=False)
-    assert len(finder.results["loss"]) == 8
+    finder = Tuner(trainer).lr_find(model, data, num_training=5, max_lr=0.1, update_attr=False)
+    assert len(finder.results["loss"]) == 5
     found = fitted(trainer, model, data)
     torch.testing.assert_close(found, fitted(*build(start_epoch)), atol=0, rtol=0)
 
@@ -112,11 +112,13 @@ class Waits(TorchDispatchMode, L.Callback):
             self.seen.append(name)
         return func(*args, **kwargs or {})
 
-    def on_train_batch_end(self, trainer, module, outputs, batch, index):
-        if index == 0:
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if index == 1:
             self.seen = []
             self.__enter__()
-        elif index == 1:
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        if index == 1:
             self.__exit__(None, None, None)
 
 

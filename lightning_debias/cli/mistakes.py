@@ -29,8 +29,6 @@ def _user_message(error: BaseException) -> str | None:
         isinstance(error, OSError) and error.filename
     ):
         return str(error)
-    if isinstance(error, RuntimeError) and "Aborting to avoid overwriting" in str(error):
-        return "The logger's folder holds an earlier run. Give it another version, or none."
     if isinstance(error, RuntimeError) and "in loading state_dict" in str(error):
         details = textwrap.shorten(str(error), 400)
         return f"The checkpoint's weights do not fit the model of this run. {details}"

@@ -1,5 +1,7 @@
 """What ``lightning fit`` checks before it starts any process."""
 
+from pathlib import Path
+
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
@@ -22,6 +24,15 @@ def check_stages(trainer: Trainer, model: LightningModule) -> None:
             f"With check_val_every_n_epoch={every}, none of the epochs from {start} to "
             f"{epochs - 1} is validated, so no best checkpoint of the last stage can be chosen."
         )
+
+
+def check_run_folder(trainer: Trainer) -> None:
+    """Raise if a logger was given an earlier run's folder, whose metrics it would delete."""
+    for logger in trainer.loggers:
+        if logger.log_dir and Path(logger.log_dir, "config.yaml").exists():
+            raise InputError(
+                f"{logger.log_dir} holds an earlier run. Give the logger another version, or none."
+            )
 
 
 def check_pairs(trainer: Trainer, classes: list[str]) -> None:

@@ -17,7 +17,12 @@ from lightning_debias.callbacks import AtomicCheckpointIO
 from lightning_debias.cli.checkpoints import default_checkpoints
 from lightning_debias.cli.pairs import with_monitor
 from lightning_debias.cli.parser import Parser
-from lightning_debias.cli.preflight import check_global_batch, check_pairs, check_stages
+from lightning_debias.cli.preflight import (
+    check_global_batch,
+    check_pairs,
+    check_run_folder,
+    check_stages,
+)
 from lightning_debias.cli.progress import EpochLine
 from lightning_debias.cli.refitting import check_refit, refit_run
 from lightning_debias.cli.runs import ExitOnSigterm, RunLogger
@@ -190,6 +195,7 @@ class DebiasCLI(LightningCLI):
             check_refit(self.trainer, self.model)
         intended = self._get(self.config, "recipe_batch_size")
         check_global_batch(self.trainer, self.datamodule.batch_size, intended)
+        check_run_folder(self.trainer)
 
     def after_fit(self) -> None:
         """Print the scores that the kept checkpoint earned."""
