@@ -91,7 +91,9 @@ def growth(rounds: int) -> None:
     for name, analysis in ANALYSES.items():
         jobs = {size: partial(analysis, *own) for size, own in sizes.items()}
         seconds = interleaved({size: stopwatch(job) for size, job in jobs.items()}, rounds)
-        print_ratio(f"Ten times the images: time of {name}", *seconds.values(), "about 10")
+        print_ratio(
+            f"Ten times the images: time of {name}", seconds["larger"], seconds["usual"], "about 10"
+        )
         larger, usual = map(_added_memory, jobs.values())
         print(f"| Its memory | {larger / usual:.1f} | {usual:.0f} to {larger:.0f} MB | about 10 |")
 

@@ -112,4 +112,6 @@ def fit_ratio(work: Workload, rounds: int) -> None:
 
     jobs = {"ours": lambda: work.trainer([]).fit(work.model(), loader), "hand": by_hand}
     seconds = interleaved({name: stopwatch(job) for name, job in jobs.items()}, rounds)
-    print_ratio("Plain `fit`, against a hand-written loop", *seconds.values(), "≤ 1.0")
+    print_ratio(
+        "Plain `fit`, against a hand-written loop", seconds["ours"], seconds["hand"], "≤ 1.0"
+    )

@@ -9,7 +9,7 @@ from lightning_debias.models.losses import AsymmetricLoss, BinaryCrossEntropyLos
 from lightning_debias.models.stages import Stage
 from lightning_debias.workflows import audit, compare, export, predict, refit
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AsymmetricLoss",

@@ -1,6 +1,5 @@
 """How a run of the command claims its folder, and how it ends when told to."""
 
-import itertools
 import os
 import signal
 import threading
@@ -18,14 +17,19 @@ class RunLogger(CSVLogger):
     @property
     def version(self) -> int | str:
         """The number of the first new folder that this process managed to create."""
-        if self._version is None and rank_zero_only.rank == 0 and "://" not in self.root_dir:
-            Path(self.root_dir).mkdir(parents=True, exist_ok=True)
-            for number in itertools.count(self._get_next_version()):
-                with suppress(FileExistsError):
-                    Path(self.root_dir, f"version_{number}").mkdir()
-                    self._version = number
-                    break
+        if self._version is None and "://" not in self.root_dir:
+            self._version = self._claim()
         return super().version
+
+    @rank_zero_only
+    def _claim(self) -> int:
+        Path(self.root_dir).mkdir(parents=True, exist_ok=True)
+        number = self._get_next_version()
+        while True:
+            with suppress(FileExistsError):
+                Path(self.root_dir, f"version_{number}").mkdir()
+                return number
+            number += 1
 
 
 class ExitOnSigterm(Callback):

@@ -87,18 +87,14 @@ class DebiasCLI(LightningCLI):
     """LightningCLI with the data linked to the model, sound defaults, and a table at the end."""
 
     def __init__(self, *args: Any, record: Record | None, **kwargs: Any) -> None:
-        self._record = record
+        self._record, self._command = record, kwargs["args"][0]
         super().__init__(*args, **kwargs)
 
-    @staticmethod
-    def subcommands() -> dict[str, set[str]]:
-        """Return the commands, each with the arguments of the Trainer's method that it hides."""
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        """Return the one command, with the arguments of the Trainer's method that it hides."""
         evaluation = {"model", "dataloaders", "datamodule", "verbose"}
-        return {
-            "fit": LightningCLI.subcommands()["fit"],
-            "validate": evaluation,
-            "test": evaluation,
-        }
+        fits = self._command == "fit"
+        return {self._command: LightningCLI.subcommands()["fit"] if fits else evaluation}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         """Let the data state the classes and the image size."""

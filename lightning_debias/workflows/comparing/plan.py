@@ -99,8 +99,8 @@ def read_plan(config: str | Path) -> Plan:
     rows = {str(name): _read_row(str(name), own, path.parent) for name, own in methods.items()}
     if rows[PLAIN].knob or rows[PLAIN].refit:
         raise InputError(f"{PLAIN} is the plain model, so it takes no knob or refit.")
-    recipe = read_layers(given["recipe"], path.parent, "recipe")
-    return Plan(**given | {"recipe": recipe, "methods": rows})
+    given |= {"recipe": read_layers(given["recipe"], path.parent, "recipe"), "methods": rows}
+    return Plan(**given)
 
 
 def _read_row(name: str, given: Any, folder: Path) -> Row:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from lightning_debias.errors import check_choice, check_fraction
 from lightning_debias.metrics.resampling import Array, interval, mean_of, pair_figures, resample
-from lightning_debias.workflows.refitting.rows import Features, Setting, changed_logits
+from lightning_debias.workflows.refitting.features import Features
+from lightning_debias.workflows.refitting.rows import Setting, changed_logits
 
 Goal = Literal["exclusive_AP", "false_alarm"]
 SETTINGS = [

@@ -43,9 +43,9 @@ class Regression:
             rows = basis @ free[:-1]
             logits = start + self.features @ rows + free[-1] / _CURVATURE**0.5
             loss = F.binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum")
-            loss = loss + penalty / 2 * rows.square().sum()
-            loss.backward()
-            return loss
+            total: Tensor = loss + penalty / 2 * rows.square().sum()
+            total.backward()
+            return total
 
         optimizer.step(closure)
         rows = (basis @ free.detach()[:-1]).T / self.scale

@@ -1,0 +1,25 @@
+# The skewed-VOC recipe on COCO as it is, with no photo dropped. docs/benchmark.md has its results on
+# 2,000 training photos.
+#
+#   lightning compare --config examples/compare_coco.yaml --data.root ~/data/coco --out compared
+title: COCO, with its own skew
+recipe:
+  - skewed_voc.yaml
+  - data: {root: data/coco, skew: null}
+    # Of the classes that have one context in at least half of their training photos, the ten with
+    # the most photos without it.
+    pairs:
+      - [cup, person]
+      - [chair, person]
+      - [car, person]
+      - [truck, person]
+      - [spoon, dining table]
+      - [knife, dining table]
+      - [traffic light, person]
+      - [sandwich, dining table]
+      - [pizza, person]
+      - [toilet, sink]
+methods:
+  standard:
+  recommended: recommended.yaml
+  refit: {refit: true}
