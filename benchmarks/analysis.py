@@ -32,18 +32,21 @@ def sample(images: int) -> tuple[Tensor, Tensor]:
     return 3.0 * labels - 3 + torch.randn(labels.shape), labels.char()
 
 
-def pairs_by_loops(probabilities: Tensor, labels: Tensor) -> list[tuple[int, int]]:
-    """Return the 20 most biased pairs, from Eq. 1 as loops over sets of images."""
+def pairs_by_loops(probabilities: Tensor, labels: Tensor, lazy: bool) -> list[tuple[int, int]]:
+    """Return the 20 most biased pairs, from Eq. 1 as loops over sets of images.
+
+    If ``lazy``, a pair's bias is skipped when its context is too rare to be chosen.
+    """
     having = [set(column.nonzero().flatten().tolist()) for column in labels.T]
     found = []
     for b, scores in enumerate(probabilities.T.tolist()):
         biases = []
         for c in range(CLASSES):
-            both, alone = having[b] & having[c], having[b] - having[c]
-            if both and len(alone) >= 5:
+            both = having[b] & having[c]
+            common = len(both) >= 0.2 * len(having[b])
+            if both and (common or not lazy) and len(alone := having[b] - both) >= 5:
                 means = [sum(scores[row] for row in rows) / len(rows) for rows in (both, alone)]
-                if len(both) >= 0.2 * len(having[b]):
-                    biases.append((means[0] / means[1], b, c))
+                biases += [(means[0] / means[1], b, c)] * common
         found += sorted(biases)[-1:]
     return [(b, c) for _, b, c in sorted(found, reverse=True)[:20]]
 
@@ -52,20 +55,24 @@ def metric_ratios(rounds: int) -> None:
     """Print how many times faster AP and discovery are than their usual forms."""
     logits, labels = sample(IMAGES)
     chances = logits.sigmoid()
-    if [pair[:2] for pair in find_biased_pairs(chances, labels)] != pairs_by_loops(chances, labels):
+    if [pair[:2] for pair in find_biased_pairs(chances, labels)] != pairs_by_loops(
+        chances, labels, True
+    ):
         raise SystemExit("The two forms of discovery disagree.")
     jobs: dict[str, Callable[[], object]] = {
         "AP": lambda: average_precision(logits, labels),
         "scikit-learn": lambda: average_precision_score(labels, logits, average=None),
         "torchmetrics": lambda: multilabel_average_precision(chances, labels.long(), CLASSES, None),
         "discovery": lambda: find_biased_pairs(chances, labels),
-        "loops": lambda: pairs_by_loops(chances, labels),
+        "loops": lambda: pairs_by_loops(chances, labels, lazy=False),
+        "lazy": lambda: pairs_by_loops(chances, labels, lazy=True),
     }
     seconds = interleaved({name: stopwatch(job) for name, job in jobs.items()}, rounds)
     for name in ("scikit-learn", "torchmetrics"):
         print_ratio(f"AP's speed, against {name}", seconds[name], seconds["AP"], "≥ 5")
     title = "Discovery's speed, against loops over sets"
     print_ratio(title, seconds["loops"], seconds["discovery"], "≥ 50")
+    print_ratio("The same, if they skip rare contexts", seconds["lazy"], seconds["discovery"], "")
 
 
 def _bootstrap(logits: Tensor, labels: Tensor) -> object:

@@ -6,6 +6,7 @@
 """
 
 import argparse
+import gc
 import io
 import logging
 import tempfile
@@ -56,6 +57,7 @@ def peak_memory(folder: Path, common: list[str], batch_size: int) -> float:
         *("--model.pretrained=false", f"--trainer.callbacks={snapshot}", "--trainer.max_epochs=2"),
         *("--trainer.limit_train_batches=8", f"--trainer.default_root_dir={folder}"),
     ]
+    gc.collect()
     torch.cuda.empty_cache()
     if torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
@@ -86,7 +88,7 @@ def main() -> None:
 
         print("| What | Median | Quartiles | Target |\n|---|---|---|---|")
         for backbone, size, batch in (("resnet50", 224, 50), ("resnet101", 448, 20)):
-            work = Workload(backbone, size, batch, 8, "gpu", "16-mixed")
+            work = Workload(backbone, size, batch, 24, "gpu", "16-mixed")
             tiny = Workload("test_resnet", 64, steps=2)
             step_ratios(tiny if rehearses else work, rounds=2 if rehearses else 5)
 

@@ -1,9 +1,11 @@
 """The cost of training: each method's step against the plain one, and `fit` against a bare loop."""
 
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import lightning as L
@@ -36,7 +38,7 @@ class Workload:
     backbone: str = "resnet18"
     image_size: int = 112
     batch_size: int = 20
-    steps: int = 4
+    steps: int = 6
     accelerator: str = "cpu"
     precision: Any = "32-true"
 
@@ -74,24 +76,33 @@ class Clock(L.Callback):
     """Notes when each step ends, so that a lap holds every hook of a step."""
 
     def __init__(self) -> None:
-        self.times: list[float] = []
+        self._marks: list[Any] = []
 
     def on_train_batch_end(self, trainer: L.Trainer, module: L.LightningModule, *_: Any) -> None:
-        """Wait for the device, and note the time."""
+        """Note the time. On a GPU an event does that, so that the host need not wait."""
         if module.device.type == "cuda":
-            torch.cuda.synchronize()
-        self.times.append(time.perf_counter())
+            self._marks.append(torch.cuda.Event(enable_timing=True))
+            self._marks[-1].record()
+        else:
+            self._marks.append(time.perf_counter())
+
+    def laps(self) -> list[float]:
+        """Return the seconds of each step after the first."""
+        if isinstance(self._marks[0], float):
+            return [end - start for start, end in pairwise(self._marks)]
+        torch.cuda.synchronize()
+        return [start.elapsed_time(end) / 1000 for start, end in pairwise(self._marks)]
 
 
 def step_ratios(work: Workload, rounds: int) -> None:
-    """Print each method's step time. A round counts its quickest step after the first."""
+    """Print each method's step time. A round counts its median step."""
     loader = work.loader()
 
-    def quickest(head: Any, callbacks: Callable[[], list[L.Callback]]) -> float:
+    def typical(head: Any, callbacks: Callable[[], list[L.Callback]]) -> float:
         work.trainer([*callbacks(), clock := Clock()]).fit(work.model(head), loader)
-        return float(torch.tensor(clock.times, dtype=torch.float64).diff().min())
+        return statistics.median(clock.laps())
 
-    jobs = {name: partial(quickest, *own) for name, own in METHODS.items()}
+    jobs = {name: partial(typical, *own) for name, own in METHODS.items()}
     seconds = interleaved(jobs, rounds)
     for name in list(METHODS)[1:]:
         title = f"{work.backbone} step with {name}, against the plain step"

@@ -19,12 +19,20 @@ def checked(scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         )
     if not targets.dtype.is_signed:
         targets = targets.long()
-    invalid = targets[(targets != 1) & (targets != 0) & (targets != -1)]
-    if len(invalid):
-        raise InputError(f"Targets must be 1, 0 or -1 (unknown), but one is {invalid[0].item()}.")
-    if scores[targets >= 0].isnan().any():
+    # Each test begins with a quick pass that clears nearly all input.
+    if targets.is_floating_point() or not within(targets, -1, 1):
+        invalid = targets[(targets != 1) & (targets != 0) & (targets != -1)]
+        if len(invalid):
+            found = invalid[0].item()
+            raise InputError(f"Targets must be 1, 0 or -1 (unknown), but one is {found}.")
+    if scores.sum().isnan() and scores[targets >= 0].isnan().any():
         raise InputError("The scores hold NaN, so they cannot be ranked. Has the model diverged?")
     return scores.to(torch.promote_types(scores.dtype, torch.float32)), targets
+
+
+def within(values: Tensor, low: float, high: float) -> bool:
+    """Whether all values lie in a range. NaN does not."""
+    return not values.numel() or bool(values.min() >= low and values.max() <= high)
 
 
 def checked_classes(classes: Sequence[str]) -> list[str]:

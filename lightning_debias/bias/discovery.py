@@ -3,11 +3,16 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
 from torch import Tensor
 
 from lightning_debias.errors import InputError, check_at_least, check_fraction
-from lightning_debias.labels import checked
+from lightning_debias.labels import checked, within
+
+_ROUNDING = 1e-14
 
 
 class BiasedPair(NamedTuple):
@@ -51,7 +56,7 @@ def find_biased_pairs(
     """
     check_discovery_options(k, min_cooccurrence, min_exclusive)
     probabilities, targets = checked(probabilities, targets)
-    if ((probabilities < 0) | (probabilities > 1))[targets >= 0].any():
+    if not (within(probabilities, 0, 1) or within(probabilities[targets >= 0], 0, 1)):
         raise InputError("Discovery needs probabilities from 0 to 1. Apply a sigmoid to logits.")
     probabilities, targets = probabilities.cpu(), targets.cpu()
     train = targets if train_targets is None else torch.as_tensor(train_targets).cpu()
@@ -61,10 +66,9 @@ def find_biased_pairs(
         )
 
     # In each (M, M) table, the row is the biased class and the column is the context.
-    cooccur, exclusive = _sums_by_context(targets == 1, targets)
-    with_context, without = _sums_by_context(probabilities.where(targets == 1, 0), targets)
+    cooccur, exclusive, with_context, without = _sums_by_context(targets, probabilities)
     bias = (with_context / cooccur) / (without / exclusive)
-    often, apart = (cooccur, exclusive) if train is targets else _sums_by_context(train == 1, train)
+    often, apart = (cooccur, exclusive) if train is targets else _sums_by_context(train)
     eligible = (often / (often + apart) >= min_cooccurrence) & (exclusive >= min_exclusive)
     strongest, contexts = bias.where(eligible & ~bias.isnan(), -1).max(dim=1)
 
@@ -84,7 +88,28 @@ def check_discovery_options(k: int, min_cooccurrence: float, min_exclusive: int)
     check_at_least("min_exclusive", min_exclusive, 0)
 
 
-def _sums_by_context(values: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Sum each column of ``values`` over the images with each context, and over those without."""
-    by_class = values.double().T
-    return by_class @ (targets == 1).double(), by_class @ (targets == 0).double()
+def _sums_by_context(targets: Tensor, values: Tensor | None = None) -> list[Tensor]:
+    """Count each class's images with each context and without, and then sum ``values`` likewise.
+
+    Labels are mostly 0, so the sums without a context are the totals less the others.
+    """
+    labels = targets.char().numpy()
+    present, unknown = _sparse(labels == 1), _sparse(labels < 0)
+    tables = [present]
+    if values is not None:
+        entries = values.numpy()[present.nonzero()].astype(float)
+        tables.append(csr_array((entries, present.indices, present.indptr), labels.shape))
+    sums: list[Tensor] = []
+    for table in tables:
+        together, unsure = ((table.T @ own).toarray() for own in (present, unknown))
+        total = together.diagonal()[:, None]
+        apart = total - together - unsure
+        apart[apart <= _ROUNDING * total] = 0
+        sums += map(torch.from_numpy, (together, apart))
+    return sums
+
+
+def _sparse(mask: NDArray[np.bool_]) -> csr_array:
+    places, (images, classes) = np.flatnonzero(mask), mask.shape
+    starts = np.searchsorted(places, np.arange(images + 1) * classes)
+    return csr_array((np.ones(len(places)), places % classes, starts), mask.shape)
