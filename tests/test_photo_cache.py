@@ -52,3 +52,11 @@ def test_a_cache_that_cannot_be_written_only_warns(scenes):
     Path("kept").touch()
     with pytest.warns(UserWarning, match="No more photos are cached"):
         assert len(whole(make_data(scenes, cache_photos="kept").val_dataloader())[0]) == 21
+
+
+def test_it_leaves_room_for_checkpoints(scenes, monkeypatch):
+    usage = shutil.disk_usage(".")._replace(total=1 << 40, free=1 << 30)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.warns(UserWarning, match="nearly full"):
+        whole(make_data(scenes, cache_photos="kept").val_dataloader())
+    assert entries() == []

@@ -72,6 +72,13 @@ def test_transforms_equal_the_usual_recipes(resize, augment, steps):
     torch.testing.assert_close(*results, atol=levels / 255 / min(settings.std), rtol=0)
 
 
+def test_a_float_image_is_taken_from_0_to_1_and_left_alone():
+    picture = PHOTO.resize((224, 224))
+    image, transform = v1.ToTensor()(picture), build_transform(Preprocessing())
+    torch.testing.assert_close(transform(image), transform(picture))
+    assert image.equal(v1.ToTensor()(picture))
+
+
 def test_cutout_covers_up_to_half_of_each_side():
     black = Image.new("RGB", (40, 40))
     areas = [np.asarray(cutout(black)).any(axis=2).sum() for _ in range(50)]

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import struct
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_debias.data.cache import cache_folder
@@ -19,6 +21,7 @@ from lightning_debias.preprocessing import Preprocessing
 from lightning_debias.text_files import replacing
 
 _HEADER = struct.Struct("<QqII")  # The photo's size and time, then the entry's height and width.
+_RESERVE = 10 << 30
 
 
 class PhotoCache:
@@ -54,6 +57,7 @@ class PhotoCache:
         if self._writable:
             try:
                 with replacing(Path(entry)) as draft:
+                    _check_room(draft.parent)
                     draft.write_bytes(_HEADER.pack(*state, *pixels.shape[:2]) + pixels.tobytes())
             except InputError as error:
                 self._writable = False
@@ -61,5 +65,12 @@ class PhotoCache:
         return _as_tensor(pixels)
 
 
-def _as_tensor(pixels: np.typing.NDArray[np.uint8]) -> Tensor:
+def _check_room(folder: Path) -> None:
+    """Raise before the cache takes the room that a checkpoint may need."""
+    disk = shutil.disk_usage(folder)
+    if disk.free < min(_RESERVE, disk.total / 20):
+        raise InputError(f"The disk of {folder} is nearly full.")
+
+
+def _as_tensor(pixels: NDArray[np.uint8]) -> Tensor:
     return torch.from_numpy(pixels).permute(2, 0, 1)

@@ -53,7 +53,10 @@ class _Pipeline:
     def __call__(self, image: Image.Image | Tensor) -> Tensor:
         for step in self.steps:
             image = step(image)
-        pixels = _as_bytes(image).to(torch.float32, memory_format=torch.contiguous_format)
+        pixels = _as_bytes(image)
+        if pixels.dtype != torch.uint8:
+            pixels = 255 * v2.functional.to_dtype(pixels, scale=True)
+        pixels = pixels.to(torch.float32, memory_format=torch.contiguous_format)
         if self.flips and torch.rand(1) < 0.5:
             pixels = pixels.flip(-1)
         return pixels.mul_(self.factor).sub_(self.shift)
