@@ -13,6 +13,10 @@ from lightning_debias.cli import main
 class Signal(Callback):
     """Signals its own process once, in the third epoch, if the environment says when."""
 
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if trainer.current_epoch == 2 and os.environ.get("POISON") == str(trainer.global_rank):
+            batch[0].fill_(torch.nan)
+
     def on_train_start(self, trainer, module):
         moment, _, number = os.environ.get("STOP", "").partition(" ")
         if not moment or trainer.global_rank != 0:

@@ -13,9 +13,10 @@ import torch
 import yaml
 
 from lightning_debias import load_model
+from lightning_debias.cli.preflight import warn_of_slurm_checkpoints
 from lightning_debias.cli.runs import RunLogger
 from lightning_debias.models.checkpoint import latest_checkpoint
-from tests.helpers import REPOSITORY, free_port, run_cli
+from tests.helpers import REPOSITORY, free_port, make_trainer, run_cli
 from tests.killed_runs import run
 from tests.test_cli import refusal
 
@@ -94,11 +95,34 @@ def test_sigterm_reaches_the_ranks_that_the_command_started(scenes):
     assert (done.returncode, weights()[0]) == (143, 1)
 
 
-def test_a_finished_run_that_is_queued_again_changes_nothing(scenes, capsys):
-    run_cli(fit := command(scenes, *CCD))
+def test_a_finished_run_that_is_queued_again_changes_nothing(scenes, capsys, monkeypatch):
+    monkeypatch.setenv("HOME", os.path.abspath("home"))
+    fit = (
+        f"{command(scenes, 'LinearHead', [])} --trainer.default_root_dir ~/run --refit.rewind true"
+    )
     run_cli(fit)
-    assert latest_checkpoint(Path()).parts[1] == "version_0"
-    assert capsys.readouterr().out.count("Checkpoint: ") == 2
+    before = sorted(Path().rglob("*.ckpt"))
+    capsys.readouterr()
+    run_cli(fit)
+    assert sorted(Path().rglob("*.ckpt")) == before
+    assert [path.stem for path in before] == ["best", "last", "refitted"]
+    assert f"Checkpoint: {before[0].absolute()}" in capsys.readouterr().out
+    assert "another seed_everything" in refusal(capsys, fit, "--seed_everything 1")
+    assert "another trainer.callbacks" in refusal(capsys, fit, "--trainer.callbacks+ EMA")
+    assert "the default logger" in refusal(capsys, fit, "--trainer.logger false")
+    assert "not both" in refusal(capsys, fit, f"--resume true --ckpt_path {before[0]}")
+
+
+def test_a_loss_that_fails_on_one_rank_stops_both(scenes):
+    assert in_processes(command(scenes, *CCD, devices=2), 2, POISON="1") == [2, 2]
+    assert weights()[0] == 1
+
+
+def test_a_checkpoint_that_slurms_requeueing_left_is_pointed_out(monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "1")
+    Path("hpc_ckpt_1.ckpt").touch()
+    with pytest.warns(UserWarning, match="hpc_ckpt"):
+        warn_of_slurm_checkpoints(make_trainer())
 
 
 def test_runs_that_start_together_get_their_own_folders():
@@ -107,7 +131,7 @@ def test_runs_that_start_together_get_their_own_folders():
 
 def test_a_fixed_folder_is_not_overwritten(scenes, capsys):
     logger = '{"class_path":"CSVLogger","init_args":{"save_dir":"mine","version":0}}'
-    run_cli(fit := f"{command(scenes, *CCD)} --trainer.logger {logger}")
+    run_cli(fit := f"{command(scenes, *CCD)} --resume false --trainer.logger {logger}")
     before = {path: path.read_bytes() for path in Path("mine").rglob("*.*")}
     assert "earlier run" in refusal(capsys, fit)
     assert {path: path.read_bytes() for path in Path("mine").rglob("*.*")} == before

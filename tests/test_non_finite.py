@@ -55,3 +55,18 @@ def test_in_a_users_own_module():
     module = TupleResNet()
     with pytest.raises(InputError, match="at step 1"):
         make_trainer(callbacks=[Poison(1), NonFiniteGuard()]).fit(module, module.loader())
+
+
+def test_batch_norm_statistics_count_too(scenes):
+    model = make_model()
+    model.backbone.network.bn1.running_var[0] = torch.inf
+    with pytest.raises(InputError, match=r"bn1\.running_var is not finite"):
+        make_trainer().fit(model, make_data(scenes))
+
+
+def test_it_can_be_turned_off(scenes):
+    trainer = make_trainer(
+        callbacks=[Poison(1), NonFiniteGuard(enabled=False)], limit_val_batches=0
+    )
+    trainer.fit(make_model(), make_data(scenes))
+    assert trainer.current_epoch == 2

@@ -25,26 +25,26 @@ class BestCheckpoint(ModelCheckpoint):
 
     def __init__(self) -> None:
         super().__init__(filename="best", monitor="val/mAP", mode="max")
-        self._earlier: Path | None = None
+        self.earlier: Path | None = None
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Note the earlier run's best, which Lightning would forget when the folder changes."""
         if state_dict["dirpath"] == self.dirpath:
             super().load_state_dict(state_dict)
         elif (score := state_dict["best_model_score"]) is not None and math.isfinite(score):
-            self._earlier = Path(state_dict["best_model_path"])
+            self.earlier = Path(state_dict["best_model_path"])
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Copy it here, leaving the earlier run's folder as it is."""
         super().on_train_start(trainer, pl_module)
-        if self._earlier is None or not self._earlier.is_file():
+        if self.earlier is None or not self.earlier.is_file():
             return
-        score = torch.tensor(Record.of(read_checkpoint(self._earlier)).scores["mAP"])
+        score = torch.tensor(Record.of(read_checkpoint(self.earlier)).scores["mAP"])
         name = self.format_checkpoint_name({})  # Lightning compares this very string.
         path = Path(name)
-        if trainer.is_global_zero and not (path.exists() and path.samefile(self._earlier)):
+        if trainer.is_global_zero and not (path.exists() and path.samefile(self.earlier)):
             with replacing(path) as draft:
-                shutil.copyfile(self._earlier, draft)
+                shutil.copyfile(self.earlier, draft)
         self.best_model_path = self.kth_best_model_path = name
         self.best_model_score = self.kth_value = score
         self.best_k_models = {name: score}

@@ -13,11 +13,11 @@ import torch
 import yaml
 
 from lightning_debias.cli.mistakes import as_input_error
-from lightning_debias.cli.training import run_training_command
+from lightning_debias.cli.training import fit_settings, run_training_command
 from lightning_debias.errors import InputError
 from lightning_debias.models.classifier import MultiLabelClassifier
 from lightning_debias.workflows import compare
-from lightning_debias.workflows.comparing.commands import fit_in_subprocess, resolved
+from lightning_debias.workflows.comparing.commands import fit_in_subprocess
 from lightning_debias.workflows.comparing.layers import flags_as_settings
 
 # Branching resumes a run in another folder and with other callbacks, on purpose.
@@ -58,18 +58,12 @@ def _parser() -> argparse.ArgumentParser:
 
 def fit_here_or_with_ddp(model_class: type[MultiLabelClassifier] | None, args: list[str]) -> None:
     """Train in this process, unless DDP would start copies of it."""
-    if "--print_config" not in args and _needs_ddp(
-        resolved(partial(fit_here_or_with_ddp, model_class), args)
-    ):
+    if "--print_config" not in args and _needs_ddp(fit_settings(model_class, args)):
         if model_class is not None:
             raise InputError("With a subclass, compare trains on one device: --trainer.devices 1.")
         return fit_in_subprocess(args)
-    try:
-        with as_input_error():
-            run_training_command("fit", args, model_class)
-    except SystemExit as stop:
-        if stop.code:  # Printing the config ends with 0.
-            raise
+    with as_input_error():
+        run_training_command("fit", args, model_class)
 
 
 def _needs_ddp(settings: dict[str, Any]) -> bool:

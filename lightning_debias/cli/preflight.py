@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_debias.bias import index_pairs
 from lightning_debias.callbacks.base import stage_starts
@@ -33,6 +34,15 @@ def check_run_folder(trainer: Trainer) -> None:
             raise InputError(
                 f"{logger.log_dir} holds an earlier run. Give the logger another version, or none."
             )
+
+
+def warn_of_slurm_checkpoints(trainer: Trainer) -> None:
+    """Say so if Lightning is about to resume, unasked, from what its own requeueing left."""
+    if SLURMEnvironment.detect() and any(Path(trainer.default_root_dir).glob("hpc_ckpt_*.ckpt")):
+        rank_zero_warn(
+            f"Lightning continues from the newest hpc_ckpt_*.ckpt in {trainer.default_root_dir}. "
+            "If another experiment left that, give this one its own --trainer.default_root_dir."
+        )
 
 
 def check_pairs(trainer: Trainer, classes: list[str]) -> None:

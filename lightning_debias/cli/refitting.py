@@ -26,9 +26,12 @@ def check_refit(trainer: Trainer, model: MultiLabelClassifier) -> None:
 
 
 def refit_run(
-    trainer: Trainer, data: MultiLabelDataModule, path: Path, options: RefitOptions
+    trainer: Trainer, data: MultiLabelDataModule, path: Path, options: RefitOptions, trained: bool
 ) -> None:
     """Write a refitted copy beside a run's checkpoint, and print what changed."""
+    if not trained and (done := path.with_name("refitted.ckpt")).exists():
+        print(f"Refitted checkpoint: {done}")
+        return
     names = (f"refitted-v{n}.ckpt" if n else "refitted.ckpt" for n in itertools.count())
     out = next(path.with_name(name) for name in names if not path.with_name(name).exists())
     access = {"num_workers": data.num_workers, "cache_photos": data.cache_photos}

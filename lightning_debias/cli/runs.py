@@ -51,4 +51,4 @@ class ExitOnSigterm(Callback):
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, stop)
 
-    on_validation_start = on_test_start = on_train_start
+    on_sanity_check_start = on_validation_start = on_test_start = on_train_start

@@ -3,8 +3,6 @@
 import argparse
 import json
 from contextlib import suppress
-from functools import reduce
-from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,7 @@ import yaml
 from torch import Tensor
 
 from lightning_debias.errors import InputError
-from lightning_debias.models.checkpoint import Record, data_settings, latest_checkpoint
+from lightning_debias.models.checkpoint import Record, data_settings
 from lightning_debias.shipped import locate_example
 
 _NETWORK = ("backbone", "backbone_args", "head", "pretrained", "init_from")
@@ -21,27 +19,16 @@ _FROM_THE_DATA = ("classes", "image_size")
 
 def find_ckpt_path(args: list[str]) -> str | None:
     """Return the checkpoint that a flag names, or else the last config file to name one."""
-    path: str | None = _separate(args)[1] or _in_configs(args, "ckpt_path")
+    path: str | None = _separate(args)[1] or in_configs(args, "ckpt_path")
     return path
 
 
-def with_latest_checkpoint(args: list[str]) -> list[str]:
-    """Return ``args`` with the checkpoint that ``--resume`` continues from, if there is one."""
-    parser = argparse.ArgumentParser(prog="lightning", add_help=False, allow_abbrev=False)
-    parser.add_argument("--resume", type=yaml.safe_load, default=_in_configs(args, "resume"))
-    root = _in_configs(args, "trainer", "default_root_dir") or "."
-    parser.add_argument("--trainer.default_root_dir", dest="root", default=root)
-    given = parser.parse_known_args(args)[0]
-    latest = latest_checkpoint(Path(given.root).expanduser()) if given.resume is True else None
-    return [*args, f"--ckpt_path={latest}"] if latest else args
-
-
-def _in_configs(args: list[str], *keys: str) -> Any:
-    """Return a setting from the last config file that has it, or None."""
+def in_configs(args: list[str], key: str) -> Any:
+    """Return a top-level setting from the last config file that has it, or None."""
     for config in reversed(_separate(args)[0]):
         with suppress(OSError, yaml.YAMLError, KeyError, TypeError):  # The real parser reports it.
             text = config if config.startswith("{") else Path(config).read_bytes()
-            if (value := reduce(getitem, keys, yaml.safe_load(text))) is not None:
+            if (value := yaml.safe_load(text)[key]) is not None:
                 return value
     return None
 

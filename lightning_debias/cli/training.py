@@ -1,7 +1,9 @@
 """``lightning fit``, ``validate`` and ``test``, on LightningCLI."""
 
+import os
 import warnings
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +24,16 @@ from lightning_debias.cli.preflight import (
     check_pairs,
     check_run_folder,
     check_stages,
+    warn_of_slurm_checkpoints,
 )
 from lightning_debias.cli.progress import EpochLine
 from lightning_debias.cli.refitting import check_refit, refit_run
+from lightning_debias.cli.resuming import with_latest_checkpoint
 from lightning_debias.cli.runs import ExitOnSigterm, RunLogger
 from lightning_debias.cli.settings import (
     find_ckpt_path,
     flags_last,
     with_checkpoint_settings,
-    with_latest_checkpoint,
     with_run_config,
 )
 from lightning_debias.data import MultiLabelDataModule, ReadOptions
@@ -42,6 +45,7 @@ from lightning_debias.models.classifier import MultiLabelClassifier
 from lightning_debias.models.loading import model_class_of
 from lightning_debias.models.saving import restoring
 from lightning_debias.report.tables import print_scores
+from lightning_debias.workflows.comparing.commands import resolved
 from lightning_debias.workflows.refitting import RefitOptions
 
 # Lightning's warnings about things that are done here on purpose, or that a user cannot change.
@@ -59,7 +63,8 @@ def run_training_command(
 ) -> None:
     """Run one of the three commands."""
     record = None
-    args = with_latest_checkpoint(args) if command == "fit" else args
+    if command == "fit":
+        args = with_latest_checkpoint(args, partial(fit_settings, model_class))
     if found := find_ckpt_path(args):
         path = Path(found).expanduser()
         checkpoint = read_checkpoint(path)
@@ -81,6 +86,11 @@ def run_training_command(
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )
+
+
+def fit_settings(model_class: type[MultiLabelClassifier] | None, args: list[str]) -> dict[str, Any]:
+    """Return every setting of a ``fit``, without running it."""
+    return resolved(lambda own: run_training_command("fit", own, model_class), args)
 
 
 class DebiasCLI(LightningCLI):
@@ -162,8 +172,11 @@ class DebiasCLI(LightningCLI):
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         """Build the Trainer, filling in what the config leaves open."""
         config = self._get(self.config_init, "trainer")
+        root = os.path.expanduser(config.default_root_dir or ".")
+        if config.default_root_dir:
+            kwargs["default_root_dir"] = root
         if config.logger in (None, True):
-            kwargs["logger"] = RunLogger(config.default_root_dir or ".")
+            kwargs["logger"] = RunLogger(root)
         if config.logger is False:
             self.save_config_callback = None  # There is no run folder to save it in.
         if config.precision in ("16-mixed", "16", 16) and _runs_on_cpu(config.accelerator):
@@ -180,7 +193,7 @@ class DebiasCLI(LightningCLI):
             kwargs["plugins"] = [*filter(None, plugins), AtomicCheckpointIO()]
         saved = self._record.pairs if self._record else []
         callbacks = with_monitor(callbacks, self._get(self.config, "pairs"), saved)
-        kwargs["callbacks"] = [*callbacks, EpochLine(), ExitOnSigterm()]
+        kwargs["callbacks"] = [ExitOnSigterm(), *callbacks, EpochLine()]
         return super().instantiate_trainer(**kwargs)
 
     def before_fit(self) -> None:
@@ -191,13 +204,16 @@ class DebiasCLI(LightningCLI):
             check_refit(self.trainer, self.model)
         intended = self._get(self.config, "recipe_batch_size")
         check_global_batch(self.trainer, self.datamodule.batch_size, intended)
+        if not self._get(self.config, "ckpt_path"):
+            warn_of_slurm_checkpoints(self.trainer)
         check_run_folder(self.trainer)
 
     def after_fit(self) -> None:
         """Print the scores that the kept checkpoint earned."""
-        path = getattr(self.trainer.checkpoint_callback, "best_model_path", None)
-        if self.trainer.checkpoint_callback:  # A resumed run may have had no epoch left.
-            path = path or self.trainer.ckpt_path
+        keeper = self.trainer.checkpoint_callback
+        path = own = getattr(keeper, "best_model_path", None)
+        if keeper and not own:  # A resumed run may have had no epoch left.
+            path = getattr(keeper, "earlier", None) or self.trainer.ckpt_path
         if not path:
             self._print_logged("val", "Validation, last epoch")
         elif self.trainer.is_global_zero:
@@ -206,7 +222,7 @@ class DebiasCLI(LightningCLI):
                 print_scores(scores, f"Validation, epoch {checkpoint['epoch']}")
             print(f"\nCheckpoint: {path}")
             if options := self._get(self.config_init, "refit"):
-                refit_run(self.trainer, self.datamodule, Path(path), options)
+                refit_run(self.trainer, self.datamodule, Path(path), options, trained=bool(own))
 
     def validate(self, **kwargs: Any) -> None:
         """Validate, and print our table instead of Lightning's."""

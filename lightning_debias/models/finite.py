@@ -20,9 +20,13 @@ class NonFiniteGuard(Callback):
 
     The flags stay on the device until the Trainer logs, validates or saves, so no step waits.
     ``MultiLabelClassifier`` adds this callback by itself.
+
+    Args:
+        enabled: False lets the run go on, as you may want where a gradient scaler skips such steps.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, enabled: bool = True) -> None:
+        self.enabled = enabled
         self._first: dict[str, Tensor] = {}  # The step at which each term first failed.
         self._step = 0
 
@@ -39,7 +43,7 @@ class NonFiniteGuard(Callback):
     ) -> None:
         """Flag the step's terms. The methods' tap knows them apart, where there is one."""
         terms = getattr(trainer.strategy.training_step, "terms", None)
-        for name, term in (terms or loss_term(outputs)).items():
+        for name, term in (terms or loss_term(outputs)).items() if self.enabled else ():
             failed = torch.where(term.isfinite().all(), _NEVER, self._step)
             self._first[name] = failed.minimum(self._first.get(name, failed))
         if logs_after(trainer, batch_idx):
@@ -73,7 +77,9 @@ class NonFiniteGuard(Callback):
             )
 
     def _check_weights(self, module: LightningModule) -> None:
-        for name, weight in module.named_parameters():
+        # Other buffers, such as attention masks, may hold infinities on purpose.
+        statistics = [own for own in module.named_buffers() if "running_" in own[0]]
+        for name, weight in [*module.named_parameters(), *statistics] if self.enabled else ():
             if not weight.isfinite().all():
                 raise InputError(f"The weight {name} is not finite by step {self._step}. {_ADVICE}")
 

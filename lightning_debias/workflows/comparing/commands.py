@@ -41,7 +41,11 @@ def arguments(layers: Sequence[Layer], flags: Mapping[str, Any]) -> list[str]:
 def resolved(fit: Fit, args: list[str]) -> dict[str, Any]:
     """Return every setting of a run, as the command understands them. This also checks them."""
     with redirect_stdout(io.StringIO()) as printed:
-        fit([*args, "--print_config"])
+        try:
+            fit([*args, "--print_config"])
+        except SystemExit as stop:  # In this process, that is how printing ends.
+            if stop.code:
+                raise
     settings: dict[str, Any] = yaml.safe_load(printed.getvalue())
     return settings
 

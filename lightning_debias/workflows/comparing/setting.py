@@ -51,7 +51,9 @@ class Setting:
         self.data = MultiLabelDataModule(**data)
         self.access = {name: own for name, own in data.items() if f"data.{name}" in _INCIDENTAL}
         self.device = "cpu" if recipe["trainer"]["accelerator"] == "cpu" else None
-        monitor, discovery = (_arguments_of(recipe, kind) for kind in (BiasMonitor, BiasDiscovery))
+        monitor, discovery = (
+            callback_arguments(recipe, kind) for kind in (BiasMonitor, BiasDiscovery)
+        )
         self.non_biased = (monitor or {}).get("non_biased")
         pairs = pairs or recipe["pairs"] or (monitor or {}).get("pairs")
         self.pairs: list[Pair] | None = named_pairs(pairs) if pairs else self.data.skew_pairs
@@ -114,7 +116,7 @@ class Setting:
 def check_callbacks(settings: dict[str, Any]) -> None:
     """Raise for a callback that would let validation decide which weights are scored."""
     for kind in (EarlyStopping, ModelCheckpoint):
-        if _arguments_of(settings, kind) is not None:
+        if callback_arguments(settings, kind) is not None:
             raise InputError(
                 f"Leave {kind.__name__} out: each method trains equally long, and its last epoch "
                 "is scored."
@@ -127,7 +129,7 @@ def digest(table: LabelTable) -> str:
     return hashlib.sha256(names + table.targets.numpy().tobytes()).hexdigest()[:16]
 
 
-def _arguments_of(settings: dict[str, Any], kind: type[Callback]) -> dict[str, Any] | None:
+def callback_arguments(settings: dict[str, Any], kind: type[Callback]) -> dict[str, Any] | None:
     """Return the arguments of a run's first callback of some kind, or None if it has none."""
     given = settings["trainer"]["callbacks"] or []
     for spec in given if isinstance(given, list) else [given]:
