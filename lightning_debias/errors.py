@@ -34,8 +34,8 @@ def check_at_least(option: str, value: float, least: float) -> None:
 
 def check_fraction(option: str, value: float, inclusive: bool = True) -> None:
     """Raise unless ``value`` lies between 0 and 1."""
-    if not (0 <= value <= 1 if inclusive else 0 < value < 1):
-        raise InputError(f"{option} must lie between 0 and 1, but is {value}.")
+    if isinstance(value, str | None) or not (0 <= value <= 1 if inclusive else 0 < value < 1):
+        raise InputError(f"{option} must lie between 0 and 1, but is {value!r}.")
 
 
 def describe_class_mismatch(

@@ -15,6 +15,8 @@ from sklearn.metrics import average_precision_score
 from lightning_debias import load_model
 from lightning_debias.data import read_labels, write_scenes
 from lightning_debias.models.checkpoint import latest_checkpoint
+from lightning_debias.workflows.comparing.plan import read_plan
+from lightning_debias.workflows.refitting import RefitOptions
 from tests.helpers import EXAMPLES, logits_of, make_data, python, read_csv, run_cli, whole
 from tests.test_cli import refusal
 
@@ -42,6 +44,25 @@ class Own(Callback):
         if trainer.current_epoch == Own.stop_at:
             raise SystemExit(143)
         Own.epochs.append(trainer.current_epoch)
+
+
+class Crash(Callback):
+    def on_train_start(self, trainer, module):
+        raise RuntimeError("out of memory")
+
+
+class Quit(Callback):
+    def on_train_epoch_end(self, trainer, module):
+        trainer.should_stop = True
+
+
+class Photos(Callback):
+    """Notes which photos each epoch draws."""
+
+    drawn = []  # noqa: RUF012
+
+    def on_train_epoch_start(self, trainer, module):
+        Photos.drawn.append(trainer.datamodule.withholding.remaining(trainer.current_epoch))
 
 
 def recipe(root, **more):
@@ -140,7 +161,7 @@ def test_a_row_is_the_run_that_fit_would_make(method, root, out):
 def test_each_half_is_scored_with_the_other_halfs_choice(seed, root, out):
     half = read_labels(root, "val").held_out(0.5, seed=0).numpy()
     plain = val_logits(root, last(out, f"standard-seed{seed}"))
-    tried = {own: val_logits(root, last(out, f"offset_{own}-seed{seed}")) for own in (0.5, 3)}
+    tried = {own: val_logits(root, last(out, f"offset={own}-seed{seed}")) for own in (0.5, 3)}
     pooled, chosen = plain.copy(), []
     for rows in (half, ~half):
         figures = {own: oracle(root, logits, rows) for own, logits in tried.items()}
@@ -186,7 +207,7 @@ def test_jobs_fill_one_folder_and_continue_after_a_stop(root, out, monkeypatch):
 def test_other_settings_never_mix_with_a_folders_runs(out, capsys):
     before = (out / "results.json").read_bytes()
     command = f"compare --config {out.parent}/plan.yaml --out {out} --model.lr 0.5"
-    assert "trained with other settings: the flags" in refusal(capsys, command)
+    assert "identity.json shows: see model.lr" in refusal(capsys, command)
     assert (out / "results.json").read_bytes() == before
 
 
@@ -200,11 +221,54 @@ def test_discovered_pairs_are_shared_and_a_separate_val_tunes(root):
     assert [(pair["biased"], pair["context"]) for pair in results()["pairs"]] == found[0]
     assert (results()["tuning"], results()["images"]) == ("val", 80)
 
+    for run in Path("out/runs").glob("*-seed*"):
+        shutil.rmtree(run)
+    finder["init_args"]["k"] = 1
+    layer["trainer"]["callbacks"].append("tests.test_compare.Photos")
+    methods = {"anew": {"branch": False}}
+    run_cli(write("plan.yaml", root, methods, [layer], seeds=[0]), "--only anew")
+    assert len(results()["pairs"]) == 1 < len(found[0])
+    plain, first, *later = Photos.drawn
+    assert first.equal(plain)
+    assert later == [None, None]
+
 
 def test_a_failing_method_leaves_the_others(root, capsys):
-    methods = {"bad": "examples/methods/decorrelation.yaml", "good": METHODS["feature_split"]}
-    assert "bad: A group names" in refusal(capsys, write("plan.yaml", root, methods, seeds=[0]))
+    methods = {name: {"callbacks": [f"tests.test_compare.{name}"]} for name in ("Crash", "Quit")}
+    methods |= {"bad": "examples/methods/decorrelation.yaml", "good": METHODS["feature_split"]}
+    layer = {"trainer": {"min_epochs": 3}}
+    with pytest.raises(SystemExit):
+        run_cli(write("plan.yaml", root, methods, [layer], seeds=[0]))
+    printed = capsys.readouterr().err
+    assert all(own in printed for own in ("bad: A group names", "out of memory", "stopped early"))
     assert list(results()["methods"]) == ["standard", "good"]
+
+
+def test_a_methods_own_settings_win_and_its_runs_are_its_own(root):
+    methods = {
+        "a b": {"config": {"model": {"lr": 0.02}}},
+        "a_b": {"knob": {"model.lr": [0.1]}},
+        "語" * 90: {"knob": {"model.weight_decay": [0.1]}},
+    }
+    command = write("plan.yaml", root, methods, [{"trainer": {"max_epochs": 2}}], seeds=[0])
+    run_cli(command, "--model.lr 0.03")
+    saved = [torch.load(path) for path in Path("out").rglob("last.ckpt")]
+    assert sorted(own["hyper_parameters"]["lr"] for own in saved) == [0.02, 0.03, 0.03, 0.03, 0.1]
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("{refit: {}}", RefitOptions()),
+        ("{refit: {max_cooccur_loss: 2e-2}}", RefitOptions(max_cooccur_loss=0.02)),
+        ("{config: {refit.rewind: true}}", RefitOptions(rewind=True)),
+    ],
+)
+def test_ways_to_ask_for_a_refit(text, options):
+    Path("plan.yaml").write_text(f"title:\nrecipe: examples/small.yaml\nmethods: {{a: {text}}}")
+    plan = read_plan("plan.yaml")
+    assert (plan.methods["a"].refit, plan.methods["a"].config) == (options, [])
+    assert plan.title == "Comparison of methods"
 
 
 def test_pairs_replace_those_that_are_skewed(root):
@@ -232,6 +296,13 @@ ON_VAL = {"class_path": "BiasDiscovery", "init_args": {"split": "val"}}
         ({}, {}, "--colour red", "'--colour'"),
         ({}, {}, "--trainer.callbacks []", "in the config"),
         ({"a": {"konfig": "x"}}, {}, "", "Did you mean 'config'"),
+        ({}, {}, "--pairs [[ring,square]", "not a list such as"),
+        ({}, {"trainer": {"max_time": "00:01:00:00"}}, "", "Leave trainer.max_time out"),
+        ({"a": None}, {}, "", "changes nothing"),
+        ({"a": {"callbacks": [ON_VAL]}}, {}, "", "belongs in the recipe"),
+        ({"a": {"refit": {"rewind": 0.4}}}, {}, "", "true, false or a file"),
+        ({"a": {"refit": {"max_cooccur_loss": "1"}}}, {}, "", "but is '1'"),
+        ({"a": {"refit": True}}, {"model": {"head": "CCDHead"}}, "", "needs a linear head"),
         ({"a": "absent.yaml"}, {}, "", "absent.yaml"),
         ({"a": {"callbacks": ["Absent"]}}, {}, "", "In the method 'a'"),
         ({"a": {"knob": {"model.lr": 3}}}, {}, "", "a list of values"),

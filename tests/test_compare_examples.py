@@ -55,11 +55,12 @@ def test_unrel_is_scored_with_the_coco_stuff_runs(tmp_path, capsys):
         tmp_path / "set", layouts.truth(classes=CLASSES, splits=("train", "val"), size=30)
     )
     known = layouts.truth(classes=["bus", "car", "cone", "road"], splits=["test"])
-    layouts.unrel(tmp_path / "data/unrel", known)
+    layouts.unrel(tmp_path / "unrel", known)
     common = f"--data.root set {SHORT} --only standard --pairs [[car,road],[skateboard,person]]"
     run_cli("compare --config examples/tables/singh_coco_stuff.yaml --out out", common)
     assert "paper 75.4" in capsys.readouterr().out
-    run_cli("compare --config examples/tables/singh_unrel.yaml --out two --runs out/runs", common)
+    common += " --runs out/runs --test_data.root unrel"
+    run_cli("compare --config examples/tables/singh_unrel.yaml --out two", common)
     assert "Training" not in capsys.readouterr().out
     row = methods("two")["standard"]
     assert row["biased_mAP"] == pytest.approx(row["seeds"]["0"]["AP/car"])

@@ -51,6 +51,24 @@ def test_it_leaves_features_that_fine_tuning_improved():
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), atol=0, rtol=0)
 
 
+@pytest.mark.parametrize(("pairs", "rewinds"), [(PAIRS, False), ([], True)])
+def test_a_better_map_is_not_bought_with_the_pairs(pairs, rewinds):
+    labels = (torch.rand(2000, 4) < 0.4).float()
+    clear = 4 * labels + torch.randn(labels.shape)
+    # Fine-tuning found the first class, and lost the last two in noise.
+    images = torch.cat([clear, 30 * torch.randn(labels.shape)], dim=1)
+    tuned, start = (torch.cat([torch.eye(4), torch.zeros(4, 4)], dim=1) for _ in range(2))
+    start[0, 4] = 1
+    tuned[2, 6] = tuned[3, 7] = 1
+    start[2, 6] = start[3, 7] = -0.25  # So 80% of the way back is free of that noise.
+    model = nn.Sequential(nn.Linear(8, 4, bias=False), nn.Linear(4, 4))
+    model.load_state_dict({"0.weight": tuned, "1.weight": torch.eye(4), "1.bias": torch.zeros(4)})
+    train, held = ([(images[n::2], labels[n::2])] for n in (0, 1))
+    names, origin = [*PAIRS[0], "c", "d"], {"0.weight": start}
+    result = refit(model, train, names, "1", pairs or None, held_out=held, origin=origin)
+    assert (result.rewind is not None) == rewinds
+
+
 def test_the_fresh_rows_are_scikit_learns_without_the_unknown_labels():
     values, labels = sample(0, images=600)
     labels[::3, 0] = -1
@@ -78,7 +96,7 @@ def test_mistakes(options, message):
 def test_the_recommended_overlay_after_a_resumed_run(scenes, capsys, monkeypatch):
     # Tiny runs are too noisy to say which candidate wins, so the last one is made to.
     monkeypatch.setattr(
-        "lightning_debias.workflows.refitting.best_start", lambda _, others: [*others][-1]
+        "lightning_debias.workflows.refitting.best_start", lambda _, others, __: [*others][-1]
     )
     torch.save(start := timm.create_model("test_resnet").state_dict(), "start.pth")
     command = f"fit --data.root {scenes} --data.image_size 32 --model.backbone test_resnet {QUIET}"
@@ -105,6 +123,14 @@ def test_the_recommended_overlay_after_a_resumed_run(scenes, capsys, monkeypatch
     torch.testing.assert_close(load_model("again.ckpt").state_dict(), rewound.state_dict())
 
 
-def test_another_head_is_refused_before_training(scenes, capsys):
-    command = "fit --config examples/quickstart.yaml --config examples/recommended.yaml"
-    assert "not a CCDHead" in refusal(capsys, command, f"--data.root {scenes}")
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--refit true", "not a CCDHead"),
+        ("--refit.rewind absent.pth", "absent.pth, which does not"),
+    ],
+)
+def test_what_would_fail_is_refused_before_training(flags, message, scenes, capsys):
+    command = f"fit --config examples/quickstart.yaml --data.root {scenes}"
+    assert message in refusal(capsys, command, flags)
+    assert not list(Path().rglob("*.ckpt"))

@@ -1,6 +1,7 @@
 # Tables 5 and 6 of Liu et al., CVPR 2022: CCD's two parts, and its four forms of f_s.
 #
-#   lightning compare --config examples/tables/liu_ablations.yaml --data.root ~/data/coco --out liu_ablations
+#   lightning compare --config examples/tables/liu_ablations.yaml --data.root ~/data/coco \
+#       --out liu_ablations
 title: "CCD's parts, on COCO"
 source: Liu et al., CVPR 2022
 recipe: ../ccd_coco.yaml

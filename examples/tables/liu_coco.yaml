@@ -1,6 +1,7 @@
 # Table 1 of Liu et al., CVPR 2022: CCD, and each backbone without it.
 #
-#   lightning compare --config examples/tables/liu_coco.yaml --data.root ~/data/coco --out liu_coco
+#   lightning compare --config examples/tables/liu_coco.yaml --data.root ~/data/coco \
+#       --out liu_coco
 title: "COCO"
 source: Liu et al., CVPR 2022
 recipe: ../ccd_coco.yaml

@@ -1,6 +1,7 @@
 # Table 4 of Liu et al., CVPR 2022.
 #
-#   lightning compare --config examples/tables/liu_nuswide.yaml --data.root ~/data/nuswide --out liu_nuswide
+#   lightning compare --config examples/tables/liu_nuswide.yaml --data.root ~/data/nuswide \
+#       --out liu_nuswide
 title: "NUS-WIDE"
 source: Liu et al., CVPR 2022
 recipe: ../ccd_nuswide.yaml

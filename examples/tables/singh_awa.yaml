@@ -1,7 +1,8 @@
 # Tables 4 and 9 of Singh et al., CVPR 2020. The paper found its pairs on the test animals,
 # which overstates their gaps there.
 #
-#   lightning compare --config examples/tables/singh_awa.yaml --data.root ~/data/awa2 --out singh_awa
+#   lightning compare --config examples/tables/singh_awa.yaml --data.root ~/data/awa2 \
+#       --out singh_awa
 title: "Animals with Attributes"
 source: Singh et al., CVPR 2020
 recipe:

@@ -1,6 +1,7 @@
 # Tables 2, 5, 6 and 7 of Singh et al., CVPR 2020. The similarity is multiplied by 100 here.
 #
-#   lightning compare --config examples/tables/singh_coco_stuff.yaml --data.root ~/data/coco --out singh_coco_stuff
+#   lightning compare --config examples/tables/singh_coco_stuff.yaml --data.root ~/data/coco \
+#       --out singh_coco_stuff
 title: "COCO-Stuff"
 source: Singh et al., CVPR 2020
 recipe:

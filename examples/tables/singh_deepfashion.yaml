@@ -1,6 +1,7 @@
 # Tables 4 and 8 of Singh et al., CVPR 2020.
 #
-#   lightning compare --config examples/tables/singh_deepfashion.yaml --data.root ~/data/deepfashion --out singh_deepfashion
+#   lightning compare --config examples/tables/singh_deepfashion.yaml --data.root ~/data/deepfashion \
+#       --out singh_deepfashion
 title: "DeepFashion"
 source: Singh et al., CVPR 2020
 recipe:

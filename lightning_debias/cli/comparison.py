@@ -32,7 +32,10 @@ def run_compare(args: list[str], model_class: type[MultiLabelClassifier] | None)
     """Run the command."""
     given, flags = _parser().parse_known_args(args)
     only = given.only and [name.strip() for name in given.only.split(",")]
-    pairs = yaml.safe_load(given.pairs) if (given.pairs or "").startswith("[") else given.pairs
+    try:
+        pairs = yaml.safe_load(given.pairs) if (given.pairs or "").startswith("[") else given.pairs
+    except yaml.YAMLError as error:
+        raise InputError("--pairs is not a list such as '[[skis, person]]'.") from error
     options, fit = flags_as_settings(flags), partial(fit_here_or_with_ddp, model_class)
     with _quiet():
         result = compare(given.config, given.out, pairs, only, given.seed, given.runs, options, fit)

@@ -14,8 +14,9 @@ from lightning_debias.trainer_state import fast_dev_batches
 from lightning_debias.workflows.refitting import RefitOptions, refit_checkpoint
 
 
-def check_refit(trainer: Trainer, model: MultiLabelClassifier) -> None:
+def check_refit(trainer: Trainer, model: MultiLabelClassifier, options: RefitOptions) -> None:
     """Raise before training for what would fail after it."""
+    options.check_file()
     if not isinstance(model.head, nn.Linear) or model.head.bias is None:
         raise InputError(
             f"refit needs a LinearHead with a bias, not a {type(model.head).__name__}. "

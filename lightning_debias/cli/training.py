@@ -125,8 +125,8 @@ class DebiasCLI(LightningCLI):
         )
         parser.add_argument(
             "--refit",
-            type=RefitOptions | None,
-            help="Run `lightning refit` with these options after training, into refitted.ckpt.",
+            type=RefitOptions | bool | None,
+            help="Run `lightning refit` after training, into refitted.ckpt: true, or its options.",
         )
         parser.add_argument(
             "--resume",
@@ -200,8 +200,8 @@ class DebiasCLI(LightningCLI):
         """Check the plan while there is still only one process to complain."""
         check_stages(self.trainer, self.model)
         check_pairs(self.trainer, self.model.classes)
-        if self._get(self.config_init, "refit"):
-            check_refit(self.trainer, self.model)
+        if options := self._refit_options():
+            check_refit(self.trainer, self.model, options)
         intended = self._get(self.config, "recipe_batch_size")
         check_global_batch(self.trainer, self.datamodule.batch_size, intended)
         if not self._get(self.config, "ckpt_path"):
@@ -221,8 +221,12 @@ class DebiasCLI(LightningCLI):
             if "mAP" in (scores := Record.of(checkpoint).scores):
                 print_scores(scores, f"Validation, epoch {checkpoint['epoch']}")
             print(f"\nCheckpoint: {path}")
-            if options := self._get(self.config_init, "refit"):
+            if options := self._refit_options():
                 refit_run(self.trainer, self.datamodule, Path(path), options, trained=bool(own))
+
+    def _refit_options(self) -> RefitOptions | None:
+        given = self._get(self.config_init, "refit")
+        return RefitOptions() if given is True else given or None
 
     def validate(self, **kwargs: Any) -> None:
         """Validate, and print our table instead of Lightning's."""

@@ -127,7 +127,8 @@ def next_steps(metrics: Figures, origin: Origin, pairs_file: Path) -> list[tuple
         goal = [("goal", "false_alarm")] if 2 * faults.count("misses") < len(faults) - 1 else []
         own = [(name, value) for name, value in origin.flags if name != "split"]
         quick = _command("refit", [*own, ("pairs", pairs), *goal, ("out", "NEW.ckpt")])
-        steps.append(("Refit the last layer, which takes one pass over the photos:", quick))
+        words = "Refit the last layer, in one pass over the photos. With three, --rewind true"
+        steps.append((f"{words} can gain more, but changes every class's scores:", quick))
         retrain = "Or, if that gains too little, train again with the context offset"
     retrain += (
         ". It aims at fewer false alarms and misses, but can cost much accuracy in context. "

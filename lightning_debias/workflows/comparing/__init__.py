@@ -1,5 +1,6 @@
 """Train several methods on equal terms, and say which to use."""
 
+import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -54,7 +55,7 @@ def compare(
             comparison.save(out)
         return comparison
 
-    failures: dict[str, InputError] = {}
+    failures: dict[str, str] = {}
     for row, number in due:
         if trainings.branches(row):  # If that fails, so would all the others.
             trainings.first_stage(number)
@@ -64,7 +65,10 @@ def compare(
                 entries.make(row, number)
                 report()
         except InputError as error:
-            failures[row.name] = error
+            failures[row.name] = str(error)
+        except Exception as error:  # Such as a user's callback, or too little memory.
+            traceback.print_exc()
+            failures[row.name] = repr(error)
     if failures:
         causes = "\n".join(f"{name}: {error}" for name, error in failures.items())
         raise InputError(f"Some methods failed. The others are in {out}.\n{causes}")

@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from lightning_debias.report.comparison_table import PLAIN
 from lightning_debias.workflows.comparing.summary import Seeds, differences
 
@@ -35,16 +37,19 @@ def recommend(rows: Mapping[str, Seeds], max_loss: float) -> dict[str, Any]:
             return _advice(PLAIN, f"Keep {PLAIN}: no method is shown to beat its {title}.")
         return _advice(None, f"These data cannot tell the methods apart on {title}.")
 
-    costs = {name: min(own["mean"] for own in gaps[name].values()) for name in gains}
+    costs = {name: np.nanmin([own["mean"] for own in gaps[name].values()]) for name in gains}
     affordable = [name for name in gains if not costs[name] < -max_loss]
     best = (
         max(affordable, key=gains.__getitem__) if affordable else max(costs, key=costs.__getitem__)
     )
     low, high = (100 * end for end in gaps[best][goal]["interval"])
     gain = f"gains {100 * gains[best]:.1f} points of {title} (95% interval {low:.1f} to {high:.1f})"
-    if goal != "mAP":
-        changes = [f"{100 * gaps[best][name]['mean']:+.1f}" for name in ("cooccur_mAP", "mAP")]
-        gain += f", with {changes[0]} in co-occur mAP and {changes[1]} in mAP"
+    changes = [
+        f"{100 * own['mean']:+.1f} in {words}"
+        for name, words in (("cooccur_mAP", "co-occur mAP"), ("mAP", "mAP"))
+        if goal != "mAP" and not math.isnan((own := gaps[best][name])["mean"])
+    ]
+    gain += f", with {' and '.join(changes)}" if changes else ""
     if not affordable:
         limit = f"No method gains within the allowed loss of {100 * max_loss:.1f}"
         return _advice(None, f"{limit}; the nearest is {best}, which {gain}.")

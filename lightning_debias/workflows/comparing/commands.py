@@ -1,6 +1,7 @@
 """How a comparison calls ``lightning fit``."""
 
 import io
+import json
 import math
 import subprocess
 import sys
@@ -48,6 +49,11 @@ def resolved(fit: Fit, args: list[str]) -> dict[str, Any]:
                 raise
     settings: dict[str, Any] = yaml.safe_load(printed.getvalue())
     return settings
+
+
+def as_stored(value: Any) -> Any:
+    """Return a value as JSON would give it back."""
+    return json.loads(json.dumps(value, default=str))
 
 
 def _inline(value: Any) -> str:

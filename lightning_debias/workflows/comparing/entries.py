@@ -15,8 +15,9 @@ from lightning_debias.metrics import pair_similarity, score_pairs, summarise
 from lightning_debias.metrics.resampling import Contest, mean_of, resample
 from lightning_debias.report.comparison_table import PLAIN, TITLES
 from lightning_debias.text_files import write_text
+from lightning_debias.workflows.comparing.commands import as_stored
 from lightning_debias.workflows.comparing.plan import Row
-from lightning_debias.workflows.comparing.runs import Runs, as_stored, file_name
+from lightning_debias.workflows.comparing.runs import Runs, file_name
 from lightning_debias.workflows.comparing.scoring import Scores, scores_of, starts_of
 from lightning_debias.workflows.comparing.setting import Setting, digest
 from lightning_debias.workflows.comparing.tuning import Tuned, tune_knob, tune_refit
@@ -31,6 +32,7 @@ class Entries:
     def __init__(self, folder: Path, setting: Setting, runs: Runs) -> None:
         self._folder, self._setting, self._runs = folder, setting, runs
         self._photos = digest(setting.table.select(setting.is_reported))
+        self._tuning = digest(setting.table)
         self._targets = setting.table.targets[setting.is_reported]
 
     def finished(self, row: Row) -> dict[int, Entry]:
@@ -59,7 +61,8 @@ class Entries:
         plan = self._setting.plan
         own = {"photos": self._photos, "refit": row.refit and asdict(row.refit), "knob": row.knob}
         limit = {"max_loss": plan.max_loss, "plain": plan.methods[PLAIN].config} if row.knob else {}
-        return as_stored(self._runs.identity(row, seed) | own | limit)
+        tuning = {"tuning": self._tuning} if row.knob or row.refit else {}
+        return as_stored(self._runs.identity(row, seed) | own | limit | tuning)
 
     def _index(self) -> list[tuple[int, int]]:
         return index_pairs(self._runs.known_pairs() or [], self._setting.table.classes)

@@ -1,5 +1,6 @@
 """Layers of ``lightning fit`` settings: config files, inline mappings and flags."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from lightning_debias.shipped import locate_example
 from lightning_debias.text_files import read_text
 
 Layer = dict[str, Any]
+
+_OPTIONS = ("--data.", "--model.", "--trainer.", "--test_data.root")
 
 
 def read_mapping(path: Path) -> Layer:
@@ -46,7 +49,7 @@ def flags_as_settings(flags: Sequence[str]) -> dict[str, str]:
     for word in words:
         name, joined, value = word.partition("=")
         given = value if joined else next(words, None)
-        if not name.startswith(("--data.", "--model.", "--trainer.")) or given is None:
+        if not name.startswith(_OPTIONS) or given is None:
             raise InputError(
                 f"Cannot use {word!r}. Beyond its own options, compare takes those of fit that "
                 "begin with --data., --model. or --trainer., each with a value."
@@ -73,3 +76,9 @@ class _StrictLoader(yaml.SafeLoader):
         if twice := [key for key in keys if keys.count(key) > 1]:
             raise yaml.YAMLError(f"the key {twice[0]!r} is given twice")
         return super().construct_mapping(node, deep)
+
+
+# PyYAML alone takes 1e-3 for text.
+_StrictLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+)

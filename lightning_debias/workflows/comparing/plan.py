@@ -1,11 +1,13 @@
 """What a comparison's config asks for. docs/compare.md describes its keys."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from lightning_debias.errors import InputError, check_fraction, suggest
+from lightning_debias.data import MultiLabelDataModule
+from lightning_debias.errors import InputError, suggest
 from lightning_debias.report.comparison_table import MAIN_FIGURES, PLAIN, TITLES
 from lightning_debias.shipped import locate_example
 from lightning_debias.workflows.comparing.layers import (
@@ -40,6 +42,11 @@ class Row:
     knob: dict[str, list[Any]]
     refit: RefitOptions | None
     published: dict[str, float]
+
+    def over(self, flags: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the flags that apply to this row. They change the recipe, so its settings win."""
+        own = {key for layer in self.config for key in dotted_keys(layer)}
+        return {name: value for name, value in flags.items() if not dotted_keys({name: 0}) & own}
 
     @property
     def variants(self) -> list[dict[str, Any]]:
@@ -76,8 +83,10 @@ class Plan:
         for seed in _typed("seeds", self.seeds, list):
             if _typed("Each seed", seed, int) < 0 or self.seeds.count(seed) > 1:
                 raise InputError(f"seeds must differ and be at least 0, but are {self.seeds}.")
-        check_fraction("max_loss", _typed("max_loss", self.max_loss, int | float))
-        _typed("test_data", self.test_data, dict)
+        if not 0 <= _typed("max_loss", self.max_loss, int | float) < 1:
+            raise InputError(f"max_loss is {self.max_loss}, but a loss of one point is 0.01.")
+        known = inspect.signature(MultiLabelDataModule).parameters
+        _check_keys(_typed("test_data", self.test_data, dict), known, "test_data")
         _check_keys(_typed("figures", self.figures, list | tuple), TITLES, "figures")
         if not (self.seeds and self.figures and self.recipe):
             raise InputError("recipe, seeds and figures cannot be empty.")
@@ -91,7 +100,7 @@ class Plan:
 def read_plan(config: str | Path) -> Plan:
     """Read and check a config."""
     path = Path(locate_example(str(config))).expanduser()
-    given = read_mapping(path)
+    given = {key: own for key, own in read_mapping(path).items() if own is not None}
     if not {"recipe", "methods"} <= given.keys():
         raise InputError(f"{path} is not a comparison: it needs the keys recipe and methods.")
     _check_keys(given, [own.name for own in fields(Plan)], str(path))
@@ -108,7 +117,7 @@ def _read_row(name: str, given: Any, folder: Path) -> Row:
     given = dict(given) if isinstance(given, dict) else {"config": given}
     _check_keys(given, ["config", "callbacks", "branch", "knob", "refit", "published"], owner)
     layers = read_layers(given.get("config"), folder, f"{owner}'s config")
-    *_, refit = [None, *(own.pop("refit") for own in [*layers, given] if "refit" in own)]
+    refit = _take_refit([*layers, given], owner)
     layers = [layer for layer in layers if layer]
     if callbacks := given.get("callbacks"):
         layers.append({"trainer": {"callbacks+": callbacks}})
@@ -125,15 +134,27 @@ def _read_row(name: str, given: Any, folder: Path) -> Row:
         )
     if refit and knob:
         raise InputError(f"{owner} has both a knob and refit, which chooses its own setting.")
-    options = {} if refit is True else _typed(f"{owner}'s refit", refit or {}, dict)
-    _check_keys(options, [own.name for own in fields(RefitOptions)], f"{owner}'s refit")
     published = _typed(f"{owner}'s published", given.get("published", {}), dict)
     _check_keys(published, TITLES, f"{owner}'s published")
     for figure, value in published.items():
         _typed(f"{owner}'s published {figure}", value, int | float)
     branch = _typed(f"{owner}'s branch", given.get("branch", True), bool)
-    branch = branch and changed <= {"trainer.callbacks+"}
-    return Row(name, layers, branch, knob, RefitOptions(**options) if refit else None, published)
+    if name != PLAIN and branch and not (changed or refit):
+        raise InputError(f"{owner} changes nothing. Give it a config, callbacks or refit.")
+    return Row(name, layers, branch and changed <= {"trainer.callbacks+"}, knob, refit, published)
+
+
+def _take_refit(layers: list[Layer], owner: str) -> RefitOptions | None:
+    """Remove the layers' refit settings, and return what they add up to."""
+    options: dict[str, Any] | None = None
+    for layer in layers:
+        for key in [key for key in layer if str(key).split(".")[0] == "refit"]:
+            value, inner = layer.pop(key), key.partition(".")[2]
+            value = {inner: value} if inner else {} if value is True else value
+            is_off = value is None or value is False
+            options = None if is_off else (options or {}) | _typed(f"{owner}'s refit", value, dict)
+    _check_keys(options or {}, [own.name for own in fields(RefitOptions)], f"{owner}'s refit")
+    return None if options is None else RefitOptions(**options)
 
 
 def _check_keys(given: Any, known: Sequence[str] | Mapping[str, Any], owner: str) -> None:

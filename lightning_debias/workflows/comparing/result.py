@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning_debias.bias.groups import pair_groups
 from lightning_debias.bias.pairs import index_pairs
+from lightning_debias.errors import some
 from lightning_debias.report import comparison_table as table
 from lightning_debias.report.pages import render
 from lightning_debias.text_files import with_nulls, write_csv, write_text
@@ -72,7 +73,10 @@ class Comparison:
 
     def __repr__(self) -> str:
         """Return the table and the advice."""
-        return f"{table.as_text(self.results)}\n{self.results['recommendation']['sentence']}"
+        lines = [table.as_text(self.results), self.results["recommendation"]["sentence"]]
+        if unfinished := list(self.results["unfinished"]):
+            lines.append(f"That may change, as seeds of {some(unfinished)} are still to come.")
+        return "\n".join(lines)
 
     def save(self, out: Path) -> None:
         """Write results.json, table.csv, table.tex, the plot and report.html."""

@@ -1,27 +1,32 @@
 """Train a comparison's runs, each once, whichever jobs ask for them and however often they stop."""
 
+import hashlib
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 from filelock import FileLock, Timeout
+from lightning.pytorch import Callback
 
 from lightning_debias.bias.pairs import Pair, describe
-from lightning_debias.callbacks.stopping import StopAfter
 from lightning_debias.errors import InputError
 from lightning_debias.models.checkpoint import Record, latest_checkpoint, read_checkpoint
 from lightning_debias.models.specs import class_path
 from lightning_debias.text_files import write_text
-from lightning_debias.workflows.comparing.commands import Fit, arguments, resolved
+from lightning_debias.workflows.comparing.budget import HoldBack, StopAfter
+from lightning_debias.workflows.comparing.checks import check_row
+from lightning_debias.workflows.comparing.commands import Fit, arguments, as_stored, resolved
 from lightning_debias.workflows.comparing.layers import Layer
 from lightning_debias.workflows.comparing.plan import Row
-from lightning_debias.workflows.comparing.setting import Setting, check_callbacks
+from lightning_debias.workflows.comparing.setting import Setting
 
 _ALWAYS = {
     "trainer.limit_val_batches": 0,
+    "trainer.min_epochs": None,
+    "trainer.min_steps": None,
     "trainer.enable_checkpointing": True,
     "trainer.enable_model_summary": False,
     "trainer.logger": True,
@@ -37,12 +42,13 @@ class Runs:
 
     def check(self, row: Row) -> None:
         """Raise now for a mistake in a row's settings, rather than hours from now."""
-        layers = [*self._setting.plan.recipe, *row.config]
-        for variant in row.variants if row.config or row.knob else []:
+        setting = self._setting
+        layers = [*setting.plan.recipe, *row.config]
+        for variant in row.variants:
             try:
-                check_callbacks(
-                    resolved(self._fit, arguments(layers, self._setting.flags | variant))
-                )
+                args = arguments(layers, row.over(setting.flags) | variant)
+                own = resolved(self._fit, args) if row.config or variant else setting.recipe
+                check_row(row, own, setting.recipe)
             except InputError as error:
                 raise InputError(f"In the method {row.name!r}: {error}") from error
 
@@ -51,7 +57,9 @@ class Runs:
         file = self._folder / "pairs.json"
         if self._setting.pairs is not None or not file.is_file():
             return self._setting.pairs
-        return [(biased, context) for biased, context in json.loads(file.read_bytes())]
+        saved = json.loads(file.read_bytes())
+        is_current = saved["identity"] == as_stored(self._setting.training_identity())
+        return [(biased, context) for biased, context in saved["pairs"]] if is_current else None
 
     def pairs(self, seed: int) -> list[Pair]:
         """Return the pairs. The first seed to discover some does so for all."""
@@ -60,7 +68,8 @@ class Runs:
                 raise InputError("BiasDiscovery found no pairs to compare on. Give --pairs.")
             with locked(self._folder):
                 if self.known_pairs() is None:
-                    write_text(self._folder / "pairs.json", json.dumps(found))
+                    saved = {"pairs": found, "identity": self._setting.training_identity()}
+                    write_text(self._folder / "pairs.json", json.dumps(as_stored(saved)))
                     print("Found the pairs", ", ".join(map(describe, found)), flush=True)
         return self.known_pairs() or []
 
@@ -76,19 +85,26 @@ class Runs:
     def first_stage(self, seed: int) -> Path:
         """Return the checkpoint of a seed's plain epochs, training them if need be."""
         setting = self._setting
-        stop = {"class_path": class_path(StopAfter), "init_args": {"epochs": setting.first_stage}}
-        layers = [{"trainer": {"callbacks+": [stop]}}]
+        layers = [_adding(StopAfter, epochs=setting.first_stage)]
         identity = setting.training_identity() | {"pairs": setting.pairs, "seed": seed}
-        return self._train("first stage", seed, identity, layers, {"pairs": setting.pairs or None})
+        flags = setting.flags | {"pairs": setting.pairs or None}
+        return self._train("first_stage", seed, identity, layers, flags, setting.first_stage)
 
     def finished(self, row: Row, variant: dict[str, Any], seed: int) -> Path:
         """Return the last checkpoint of a row at one setting of its knob, training if need be."""
-        flags: dict[str, Any] = {**variant, "pairs": self.pairs(seed) or None}
-        twins = self._setting.plan.methods.values()  # Rows that differ only in refit share a run.
-        owner = next(own for own in twins if (own.config, own.branch) == (row.config, row.branch))
-        name = " ".join([owner.name, *map(str, variant.values())])
+        setting, layers = self._setting, row.config
+        flags = row.over(setting.flags) | variant | {"pairs": self.pairs(seed) or None}
+        if setting.held_back and not self.branches(row):
+            layers = [*layers, _adding(HoldBack, **setting.held_back)]
+        owner = next(  # Rows that differ only in refit share a run.
+            own.name
+            for own in setting.plan.methods.values()
+            if (own.config, own.branch, own.knob) == (row.config, row.branch, row.knob)
+        )
+        name = "=".join([owner, *map(str, variant.values())])
         identity = self.identity(row, seed) | {"knob": variant}
-        return self._train(name, seed, identity, row.config, flags, self.branches(row))
+        epochs = setting.recipe["trainer"]["max_epochs"]
+        return self._train(name, seed, identity, layers, flags, epochs, self.branches(row))
 
     def _train(
         self,
@@ -97,32 +113,40 @@ class Runs:
         identity: dict[str, Any],
         layers: list[Layer],
         flags: dict[str, Any],
+        epochs: int | None,
         branches: bool = False,
     ) -> Path:
         setting, folder = self._setting, self._folder / file_name(name, seed)
         with locked(folder):
             done = (folder / "finished").exists() and latest_checkpoint(folder)
             _claim(folder, identity)
-            if not done:
-                start = latest_checkpoint(folder) or (self.first_stage(seed) if branches else None)
-                place = {"trainer.default_root_dir": str(folder), "ckpt_path": start and str(start)}
-                flags = setting.flags | flags | setting.seed_flags(seed) | _ALWAYS | place
-                print(f"Training {name}, seed {seed}.", flush=True)
-                self._fit(arguments([*setting.plan.recipe, *layers], flags))
-                (folder / "finished").touch()
-        if (checkpoint := latest_checkpoint(folder)) is None:
-            raise InputError(f"The run in {folder} ended before it had finished an epoch.")
-        return checkpoint
+            if done:
+                return done
+            start = latest_checkpoint(folder) or (self.first_stage(seed) if branches else None)
+            place = {"trainer.default_root_dir": str(folder), "ckpt_path": start and str(start)}
+            flags = flags | setting.seed_flags(seed) | _ALWAYS | place
+            print(f"Training {name}, seed {seed}.", flush=True)
+            self._fit(arguments([*setting.plan.recipe, *layers], flags))
+            checkpoint = latest_checkpoint(folder)
+            if checkpoint is None or not self._used_its_budget(checkpoint, epochs):
+                raise InputError(f"The run in {folder} stopped early, so it cannot be compared.")
+            (folder / "finished").touch()
+            return checkpoint
+
+    def _used_its_budget(self, checkpoint: Path, epochs: int | None) -> bool:
+        saved, steps = read_checkpoint(checkpoint), self._setting.recipe["trainer"]["max_steps"]
+        return bool(0 < (epochs or 0) <= saved["epoch"] + 1 or 0 < steps <= saved["global_step"])
 
 
 def file_name(name: str, seed: int) -> str:
-    """Return a name for a seed of a method that any file system takes."""
-    return f"{quote(name.replace(' ', '_'), safe='+')}-seed{seed}"
+    """Return a name for a seed of a method that any file system takes, and no other method has."""
+    plain = re.sub(r"[^a-z0-9_+=.-]", "_", name.lower())[:60]
+    mark = "" if plain == name else f"~{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+    return f"{plain}{mark}-seed{seed}"
 
 
-def as_stored(value: Any) -> Any:
-    """Return a value as JSON would give it back."""
-    return json.loads(json.dumps(value, default=str))
+def _adding(kind: type[Callback], **init_args: Any) -> Layer:
+    return {"trainer": {"callbacks+": [{"class_path": class_path(kind), "init_args": init_args}]}}
 
 
 @contextmanager
@@ -147,8 +171,9 @@ def _claim(folder: Path, identity: dict[str, Any]) -> None:
     if not (file.is_file() and latest_checkpoint(folder)):
         write_text(file, json.dumps(identity, indent=2))
     elif (saved := json.loads(file.read_bytes())) != identity:
-        changed = " and ".join(key for key in identity if saved.get(key) != identity[key])
+        old, new = (own | own["flags"] | {"flags": None} for own in (saved, identity))
+        changed = " and ".join(key for key in old | new if old.get(key) != new.get(key))
         raise InputError(
-            f"{folder} was trained with other settings: the {changed} differ from those in its "
-            f"{file.name}. Give another --out, or delete that run."
+            f"{folder} was trained with other settings, as its {file.name} shows: see "
+            f"{changed}. Give another --out, or delete that run."
         )

@@ -5,16 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import Tensor
 
 from lightning_debias.bias.pairs import Pair, PairSource, index_pairs, named_pairs
 from lightning_debias.callbacks import BiasDiscovery, BiasMonitor
 from lightning_debias.data import LabelTable, MultiLabelDataModule
 from lightning_debias.errors import InputError
-from lightning_debias.models.specs import import_class
-from lightning_debias.workflows.comparing.commands import Fit, arguments, resolved
+from lightning_debias.workflows.comparing.checks import callback_arguments, check_budget
+from lightning_debias.workflows.comparing.commands import Fit, arguments, as_stored, resolved
 from lightning_debias.workflows.comparing.plan import Plan
 
 # A run is the same run whatever these say.
@@ -27,11 +25,13 @@ class Setting:
 
     Attributes:
         flags: The options that every run gets.
-        data: The recipe's DataModule.
+        recipe: Every setting of the plain run.
+        data: Its DataModule.
         access: Those of its arguments that say how this job reaches the photos.
         device: Where to score.
         pairs: The pairs, or None if the first stage is to discover them.
         first_stage: How many plain epochs the rows can share.
+        held_back: The arguments of ``HoldBack``, if discovery takes training photos.
         table: The photos that are reported on, followed by any others that tune.
         is_reported: The mask of the first kind.
         folds: Pairs of masks over ``table``: photos that choose a setting, and those it scores.
@@ -40,11 +40,15 @@ class Setting:
     def __init__(
         self, plan: Plan, flags: Mapping[str, Any], pairs: PairSource | None, fit: Fit
     ) -> None:
-        self.plan, self.flags = plan, dict(flags)
+        self.plan, self.flags, test_data = plan, as_stored(dict(flags)), dict(plan.test_data)
+        if "test_data.root" in flags:
+            test_data["root"] = self.flags.pop("test_data.root")
+        if test_data and "root" not in test_data:
+            raise InputError("test_data needs a root.")
         if any(name.startswith("trainer.callbacks") for name in flags):
             raise InputError("Give callbacks in the config. A flag would change every method's.")
-        recipe = resolved(fit, arguments(plan.recipe, flags))
-        check_callbacks(recipe)
+        self.recipe = recipe = resolved(fit, arguments(plan.recipe, self.flags))
+        check_budget(recipe)
         data = recipe["data"]
         if pairs is not None and data["skew"]:  # An experiment skews the pairs that it scores.
             data["skew"]["pairs"] = self.flags["data.skew.pairs"] = named_pairs(pairs)
@@ -60,7 +64,8 @@ class Setting:
         index_pairs(self.pairs, self.data.classes)
         stages = recipe["model"].get("stages") or []
         self.first_stage: int = max((stage["start_epoch"] for stage in stages), default=0)
-        self._choose_photos(data)
+        self.held_back: dict[str, Any] | None = None
+        self._choose_photos(data, test_data)
         if discovery is not None and not pairs:
             self._plan_discovery(discovery)
 
@@ -74,12 +79,12 @@ class Setting:
         flags = {name: own for name, own in self.flags.items() if name not in _INCIDENTAL}
         return {"recipe": self.plan.recipe, "flags": flags, "labels": self._training_labels}
 
-    def _choose_photos(self, settings: dict[str, Any]) -> None:
+    def _choose_photos(self, settings: dict[str, Any], test_data: dict[str, Any]) -> None:
         self._training_labels = digest(self.data.table("train"))
         self.test_data = self.data
-        if self.plan.test_data:
+        if test_data:
             fresh = {"classes": self.data.classes, "batch_size": settings["batch_size"]}
-            self.test_data = MultiLabelDataModule(**fresh | self.plan.test_data)
+            self.test_data = MultiLabelDataModule(**fresh | test_data)
         self.test_data.setup("test")
         self.table, tuning = self.test_data.table("test"), self.data.table("val")
         self._reported = set(self.table.paths)
@@ -104,8 +109,11 @@ class Setting:
                 f"BiasDiscovery would find the pairs on the {split} photos, which are reported on. "
                 "Give it split: train, or give --pairs."
             )
-        if isinstance(epoch := options.get("start_epoch"), int):
-            self.first_stage = max(self.first_stage, epoch)
+        start = options["start_epoch"]
+        epochs = start if isinstance(start, int) else self.first_stage
+        self.first_stage = max(self.first_stage, epochs)
+        if split == "train":
+            self.held_back = {"epochs": epochs} | {k: options[k] for k in ("fraction", "seed")}
         if not self.first_stage:
             raise InputError("No plain epoch comes before BiasDiscovery. Give --pairs instead.")
 
@@ -113,26 +121,7 @@ class Setting:
         return not self._reported.isdisjoint(table.paths)
 
 
-def check_callbacks(settings: dict[str, Any]) -> None:
-    """Raise for a callback that would let validation decide which weights are scored."""
-    for kind in (EarlyStopping, ModelCheckpoint):
-        if callback_arguments(settings, kind) is not None:
-            raise InputError(
-                f"Leave {kind.__name__} out: each method trains equally long, and its last epoch "
-                "is scored."
-            )
-
-
 def digest(table: LabelTable) -> str:
     """Return a fingerprint of a table's names and labels, wherever its photos are."""
     names = repr([table.classes, [path.name for path in table.paths]]).encode()
     return hashlib.sha256(names + table.targets.numpy().tobytes()).hexdigest()[:16]
-
-
-def callback_arguments(settings: dict[str, Any], kind: type[Callback]) -> dict[str, Any] | None:
-    """Return the arguments of a run's first callback of some kind, or None if it has none."""
-    given = settings["trainer"]["callbacks"] or []
-    for spec in given if isinstance(given, list) else [given]:
-        if issubclass(import_class(spec["class_path"], Callback), kind):
-            return dict(spec.get("init_args", {}))
-    return None

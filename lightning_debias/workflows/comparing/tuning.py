@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from lightning_debias.metrics import context_average_precision
 from lightning_debias.workflows.comparing.scoring import Scores
-from lightning_debias.workflows.refitting.choice import SETTINGS, RefitOptions, choose
+from lightning_debias.workflows.refitting.choice import SETTINGS, RefitOptions, choose, is_harmless
 from lightning_debias.workflows.refitting.rewinding import Start, best_start
 from lightning_debias.workflows.refitting.rows import changed_logits, fit_changes
 
@@ -61,7 +62,8 @@ def tune_refit(starts: Sequence[Start], pairs: Pairs, folds: Folds, options: Ref
     }
     chosen = []
     for choosing, scored in folds:
-        start = best_start(given, others, choosing)
+        allows = partial(is_harmless, given.held.select(choosing), pairs, thresholds, options)
+        start = best_start(given, others, allows, choosing)
         changes = fit_changes(start.seen, pairs, SETTINGS)
         held, earlier = start.held.select(choosing), given.held.logits[choosing]
         for logits in pooled.values():

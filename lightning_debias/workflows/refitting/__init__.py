@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from lightning_debias.models.loading import load_model
 from lightning_debias.workflows.auditing.case import Case, Scored
 from lightning_debias.workflows.auditing.search import AuditOptions, select
 from lightning_debias.workflows.networks import class_names, left_as_found
-from lightning_debias.workflows.refitting.choice import SETTINGS, RefitOptions, choose
+from lightning_debias.workflows.refitting.choice import SETTINGS, RefitOptions, choose, is_harmless
 from lightning_debias.workflows.refitting.features import Features, read_features
 from lightning_debias.workflows.refitting.result import Refit, Rewind, precision_and_recall
 from lightning_debias.workflows.refitting.rewinding import (
@@ -100,7 +101,8 @@ def refit(
         case = Case(names, given.held.targets, [], [scored], lambda _: None, "", given.seen.targets)
         index = select(case, AuditOptions()).chosen
     if origin is not None:
-        start = best_start(given, rewound_starts(model, origin, given, read))
+        allows = partial(is_harmless, given.held, index, cuts, aim)
+        start = best_start(given, rewound_starts(model, origin, given, read), allows)
     rewind = None if start.share is None else Rewind(start.share, given.score(), start.score())
     if origin is not None and rewind and start.classifier:
         blend(model, origin, rewind.share)

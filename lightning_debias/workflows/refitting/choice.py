@@ -4,13 +4,14 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_debias.errors import check_choice, check_fraction
+from lightning_debias.errors import InputError, check_choice, check_fraction
 from lightning_debias.metrics.resampling import Array, interval, mean_of, pair_figures, resample
 from lightning_debias.workflows.refitting.features import Features
 from lightning_debias.workflows.refitting.rows import Setting, changed_logits
@@ -43,6 +44,18 @@ class RefitOptions:
         """Check the values."""
         check_choice("goal", self.goal, get_args(Goal))
         check_fraction("max_cooccur_loss", self.max_cooccur_loss)
+        if not isinstance(self.rewind, bool | str):
+            raise InputError(f"rewind must be true, false or a file, but is {self.rewind!r}.")
+
+    def check_file(self) -> None:
+        """Raise if ``rewind`` names a file that is not there."""
+        if isinstance(self.rewind, str) and not Path(self.rewind).expanduser().is_file():
+            raise InputError(f"rewind names {self.rewind}, which does not exist.")
+
+    @property
+    def sign(self) -> int:
+        """1 if more of the goal is better, and else -1."""
+        return 1 if self.goal == "exclusive_AP" else -1
 
 
 class Choice(NamedTuple):
@@ -66,17 +79,8 @@ def choose(
 
     ``given`` is the logits from before any rewind. The limit counts from the better of the two.
     """
-    cuts = torch.tensor(thresholds, dtype=torch.float64).logit().tolist()
-    labels, sign = held.targets.numpy(), 1 if options.goal == "exclusive_AP" else -1
-    logits_of = partial(changed_logits, held, pairs, changes)
-
-    def figures(logits: Tensor, resamples: int = 0) -> dict[str, Array]:
-        measures = [
-            pair_figures(logits[:, b].numpy(), labels[:, b], labels[:, c], cuts[b])
-            for b, c in pairs
-        ]
-        by_pair = resample(measures, len(labels), resamples)
-        return {name: mean_of([own[name] for own in by_pair]) for name in _FIGURES}
+    figures = partial(_pair_means, held.targets, pairs, thresholds)
+    sign, logits_of = options.sign, partial(changed_logits, held, pairs, changes)
 
     def plain(series: dict[str, Array]) -> dict[str, float]:
         return {name: float(own[0]) for name, own in series.items()}
@@ -96,3 +100,34 @@ def choose(
         if gains[best] >= _LEAST_GAIN * before[options.goal] and interval(sign * change)[0] > 0:
             return Choice(best, logits_of(best), original, tried[best])
     return Choice(None, held.logits, original, before)
+
+
+def is_harmless(
+    given: Features,
+    pairs: Sequence[tuple[int, int]],
+    thresholds: Sequence[float],
+    options: RefitOptions,
+    logits: Tensor,
+) -> bool:
+    """Whether other logits keep the given ones' goal, and their co-occur mAP within the limit."""
+    if not pairs:
+        return True
+    old, new = (_pair_means(given.targets, pairs, thresholds, x) for x in (given.logits, logits))
+    change = {name: new[name][0] - old[name][0] for name in _FIGURES}
+    loses = change["cooccur_AP"] < -options.max_cooccur_loss
+    return not (loses or options.sign * change[options.goal] < 0)
+
+
+def _pair_means(
+    targets: Tensor,
+    pairs: Sequence[tuple[int, int]],
+    thresholds: Sequence[float],
+    logits: Tensor,
+    resamples: int = 0,
+) -> dict[str, Array]:
+    labels, cuts = targets.numpy(), torch.tensor(thresholds, dtype=torch.float64).logit().tolist()
+    measures = [
+        pair_figures(logits[:, b].numpy(), labels[:, b], labels[:, c], cuts[b]) for b, c in pairs
+    ]
+    by_pair = resample(measures, len(labels), resamples)
+    return {name: mean_of([own[name] for own in by_pair]) for name in _FIGURES}

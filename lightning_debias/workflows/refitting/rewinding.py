@@ -66,9 +66,18 @@ def rewound_starts(
             yield Start(next(scored), next(scored), share, (weight, bias))
 
 
-def best_start(given: Start, others: Iterable[Start], rows: Tensor | slice = slice(None)) -> Start:
-    """Return the candidate with the highest held-out mAP, if it clearly beats the given model."""
-    best = max(others, key=lambda start: start.score(rows), default=given)
+def best_start(
+    given: Start,
+    others: Iterable[Start],
+    allows: Callable[[Tensor], bool],
+    rows: Tensor | slice = slice(None),
+) -> Start:
+    """Return the candidate with the highest held-out mAP, if it clearly beats the given model.
+
+    ``allows`` can rule one out, by its logits on those ``rows`` of the held-out images.
+    """
+    allowed = (start for start in others if allows(start.held.logits[rows]))
+    best = max(allowed, key=lambda start: start.score(rows), default=given)
     return best if best.score(rows) > (1 + _LEAST_GAIN) * given.score(rows) else given
 
 
