@@ -15,6 +15,7 @@ from pathlib import Path
 
 from analysis import growth, metric_ratios
 from loading import loader_ratios
+from refitting import refit_ratio
 from steps import Workload, fit_ratio, step_ratios
 from timing import interleaved, print_ratio, stopwatch
 
@@ -41,6 +42,7 @@ def main() -> None:
     parts: dict[str, Callable[[int], None]] = {
         "steps": partial(step_ratios, Workload()),
         "fit": partial(fit_ratio, Workload(steps=12)),
+        "refit": lambda _: refit_ratio(3),
         "loader": lambda rounds: loader_ratios(args.photos, rounds),
         "metrics": metric_ratios,
         "startup": startup_ratios,
