@@ -1,12 +1,12 @@
 """What a comparison's config asks for. docs/compare.md describes its keys."""
 
-import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
-from lightning_debias.data import MultiLabelDataModule
+from lightning_debias.data import MultiLabelDataModule, ReadOptions
 from lightning_debias.errors import InputError, suggest
 from lightning_debias.report.comparison_table import MAIN_FIGURES, PLAIN, TITLES
 from lightning_debias.shipped import locate_example
@@ -85,7 +85,9 @@ class Plan:
                 raise InputError(f"seeds must differ and be at least 0, but are {self.seeds}.")
         if not 0 <= _typed("max_loss", self.max_loss, int | float) < 1:
             raise InputError(f"max_loss is {self.max_loss}, but a loss of one point is 0.01.")
-        known = inspect.signature(MultiLabelDataModule).parameters
+        known = [
+            k for own in (MultiLabelDataModule, ReadOptions) for k in signature(own).parameters
+        ]
         _check_keys(_typed("test_data", self.test_data, dict), known, "test_data")
         _check_keys(_typed("figures", self.figures, list | tuple), TITLES, "figures")
         if not (self.seeds and self.figures and self.recipe):
@@ -108,6 +110,12 @@ def read_plan(config: str | Path) -> Plan:
     rows = {str(name): _read_row(str(name), own, path.parent) for name, own in methods.items()}
     if rows[PLAIN].knob or rows[PLAIN].refit:
         raise InputError(f"{PLAIN} is the plain model, so it takes no knob or refit.")
+    for name, row in rows.items():
+        if (
+            name != PLAIN
+            and replace(row, name=PLAIN, published=rows[PLAIN].published) == rows[PLAIN]
+        ):
+            raise InputError(f"The method {name!r} changes nothing. Give it a config or callbacks.")
     given |= {"recipe": read_layers(given["recipe"], path.parent, "recipe"), "methods": rows}
     return Plan(**given)
 
@@ -139,8 +147,6 @@ def _read_row(name: str, given: Any, folder: Path) -> Row:
     for figure, value in published.items():
         _typed(f"{owner}'s published {figure}", value, int | float)
     branch = _typed(f"{owner}'s branch", given.get("branch", True), bool)
-    if name != PLAIN and branch and not (changed or refit):
-        raise InputError(f"{owner} changes nothing. Give it a config, callbacks or refit.")
     return Row(name, layers, branch and changed <= {"trainer.callbacks+"}, knob, refit, published)
 
 
