@@ -44,6 +44,8 @@ class EMA(WeightAveraging):
             average.to(self._device or pl_module.device)
             if average.n_averaged == 0:
                 average.module.load_state_dict(pl_module.state_dict())
+            if trainer.precision.endswith("16-true"):  # torch 2.9 batches only like dtypes.
+                average.multi_avg_fn, average.avg_fn = None, partial(_updated, self.decay)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Forget the earlier stage: its weights belong to another model."""
@@ -64,3 +66,8 @@ def _update(decay: float, averages: list[Tensor], weights: list[Tensor], count: 
     # With a true 16-bit precision, the average is still kept in fp32.
     weights = [new.to(old.dtype) for old, new in zip(averages, weights, strict=True)]
     torch._foreach_lerp_(averages, weights, 1 - min(decay, (1 + updates) / (10 + updates)))
+
+
+def _updated(decay: float, average: Tensor, weight: Tensor, count: Tensor) -> Tensor:
+    _update(decay, [average], [weight], count)
+    return average

@@ -127,7 +127,9 @@ class Backbone(nn.Module):
         if isinstance(pretrained, str):
             if not Path(pretrained).is_file():
                 raise InputError(f"pretrained names the file {pretrained}, which does not exist.")
-            args["pretrained_cfg_overlay"] = {"file": pretrained}
+            # Some releases of timm would otherwise take any file of a ViT for a JAX archive.
+            is_jax = pretrained.endswith(".npz")
+            args["pretrained_cfg_overlay"] = {"file": pretrained, "custom_load": is_jax}
         try:
             network = timm.create_model(name, pretrained=bool(pretrained), num_classes=0, **args)
         except TypeError as error:
