@@ -1,5 +1,5 @@
-# The skewed-VOC recipe on COCO as it is, with no photo dropped. docs/benchmark.md has its results on
-# 2,000 training photos.
+# The skewed-VOC recipe on COCO as it is, with no photo dropped. docs/benchmark.md has its
+# results on 2,000 training photos.
 #
 #   lightning compare --config examples/compare_coco.yaml --data.root ~/data/coco --out compared
 title: COCO, with its own skew

@@ -1,4 +1,5 @@
-# Every method of both papers, and ours, on the skewed-VOC benchmark. docs/benchmark.md has the results.
+# Every method of both papers, and ours, on the skewed-VOC benchmark.
+# docs/benchmark.md has the results.
 #
 #   lightning compare --config examples/compare_voc.yaml --data.root ~/data/VOCdevkit --out compared
 #

@@ -109,11 +109,13 @@ def as_rows(results: Results) -> list[list[Any]]:
 
 
 def as_latex(results: Results) -> str:
-    """Return a table that needs only the booktabs package."""
+    """Return a table, which shrinks if it is wider than the text."""
     figures = results["figures"]
     lines = [
+        r"% Needs \usepackage{booktabs,graphicx}",
         r"\begin{table}\centering\small",
         rf"\caption{{{_escaped(caption(results))}}}",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{l{'r' * len(figures)}}}\toprule",
         " & ".join(["Method", *(TITLES[name] for name in figures)]) + r" \\\midrule",
     ]
@@ -121,7 +123,7 @@ def as_latex(results: Results) -> str:
         stacks = (r"\\".join(map(_escaped, _parts(cell(method, own)))) for own in figures)
         cells = [rf"\begin{{tabular}}[t]{{@{{}}r@{{}}}}{own}\end{{tabular}}" for own in stacks]
         lines.append(" & ".join([_escaped(name), *cells]) + r" \\")
-    return "\n".join([*lines, r"\bottomrule\end{tabular}", r"\end{table}", ""])
+    return "\n".join([*lines, r"\bottomrule\end{tabular}}", r"\end{table}", ""])
 
 
 def _parts(own: Cell) -> list[str]:
