@@ -15,6 +15,7 @@ from sklearn.metrics import average_precision_score
 from lightning_debias import load_model
 from lightning_debias.data import read_labels, write_scenes
 from lightning_debias.models.checkpoint import latest_checkpoint
+from lightning_debias.report.comparison_table import as_text
 from lightning_debias.workflows.comparing.plan import read_plan
 from lightning_debias.workflows.refitting import RefitOptions
 from tests.helpers import EXAMPLES, logits_of, make_data, python, read_csv, run_cli, whole
@@ -185,6 +186,17 @@ def test_names_stay_text_and_published_figures_are_marked(out):
     assert (row["method"], float(row["mAP_published"])) == (f"'{ODD}", pytest.approx(0.123))
     assert (out / "plot.pdf").read_bytes().startswith(b"%PDF")
     assert not list((out / "runs").glob("recommended*"))  # It refits the plain model's run.
+
+
+@pytest.mark.parametrize("columns", [40, 200])
+def test_a_terminal_splits_no_name_and_no_interval(out, monkeypatch, columns):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    text = as_text(found := json.loads((out / "results.json").read_text()))
+    assert all(name in text for name in found["methods"])
+    gap = found["methods"]["offset"]["differences"]["mAP"]
+    gain, low, high = (100 * own for own in (gap["mean"], *gap["interval"]))
+    assert f"({low:+.1f} to {high:+.1f})" in text
+    assert (f"{gain:+.1f} ({low:+.1f} to" in text) == (columns == 200)
 
 
 def test_jobs_fill_one_folder_and_continue_after_a_stop(root, out, monkeypatch):

@@ -77,17 +77,24 @@ def caption(results: Results) -> str:
 
 
 def as_text(results: Results) -> str:
-    """Return the table for a terminal."""
-    table = Table(box=box.SIMPLE_HEAD, caption=Text(caption(results)), caption_justify="left")
-    table.add_column("Method", overflow="fold")
-    for title in ["Seeds", *(TITLES[name] for name in results["figures"])]:
-        table.add_column(title, justify="right", overflow="fold")
-    for name, method in results["methods"].items():
-        cells = ["\n".join(_parts(cell(method, figure))) for figure in results["figures"]]
-        table.add_row(*map(Text, [name, str(len(method["seeds"])), *cells]))
-    width = max(Console().width, 40 + 18 * len(results["figures"]))
-    Console(file=(text := io.StringIO()), width=width, color_system=None).print(table)
+    """Return the table for a terminal. If that is narrow, each interval goes below its gain."""
+    console = Console(file=(text := io.StringIO()), width=10_000, color_system=None)
+    table = _text_table(results, " ")
+    if console.measure(table).maximum > Console().width:
+        table = _text_table(results, "\n")
+    console.print(table)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines()) + "\n"
+
+
+def _text_table(results: Results, gap: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, caption=Text(caption(results)), caption_justify="left")
+    table.add_column("Method")
+    for title in ["Seeds", *(TITLES[name] for name in results["figures"])]:
+        table.add_column(title, justify="right")
+    for name, method in results["methods"].items():
+        cells = ["\n".join(_parts(cell(method, figure), gap)) for figure in results["figures"]]
+        table.add_row(*map(Text, [name, str(len(method["seeds"])), *cells]))
+    return table
 
 
 def as_rows(results: Results) -> list[list[Any]]:
@@ -126,8 +133,8 @@ def as_latex(results: Results) -> str:
     return "\n".join([*lines, r"\bottomrule\end{tabular}}", r"\end{table}", ""])
 
 
-def _parts(own: Cell) -> list[str]:
-    gain = own.gain and f"{own.gain} ({own.interval})"
+def _parts(own: Cell, gap: str = " ") -> list[str]:
+    gain = own.gain and f"{own.gain}{gap}({own.interval})"
     return list(filter(None, [own.value, gain, own.published and f"paper {own.published}"]))
 
 
