@@ -40,7 +40,10 @@ def table_by_sklearn(logits, targets, top):
 @pytest.mark.parametrize("batch_size", [1, 10, 100])
 @pytest.mark.parametrize("unknown", [0, 0.2])
 @pytest.mark.parametrize("ties", [False, True])
-def test_every_column_equals_sklearn(batch_size, unknown, ties):
+def test_every_column_equals_sklearn(batch_size, unknown, ties, monkeypatch):
+    if batch_size == 10:  # Takes the paths of a large set.
+        monkeypatch.setattr("lightning_debias.metrics.ranking._WORTH_THREADS", 1)
+        monkeypatch.setattr("lightning_debias.metrics.thresholded._AT_ONCE", 20)
     logits, targets = problem(batch_size, ties, unknown)
     metric = MultiLabelMetrics(CLASSES)
     for start in range(0, len(logits), batch_size):

@@ -13,6 +13,7 @@ from lightning_debias.errors import InputError, check_at_least, check_fraction
 from lightning_debias.labels import checked, within
 
 _ROUNDING = 1e-14
+_AT_ONCE = 4096  # Images, so that the sparse products stay in the CPU's cache.
 
 
 class BiasedPair(NamedTuple):
@@ -93,20 +94,22 @@ def _sums_by_context(targets: Tensor, values: Tensor | None = None) -> list[Tens
 
     Labels are mostly 0, so the sums without a context are the totals less the others.
     """
-    labels = targets.char().numpy()
-    present, unknown = _sparse(labels == 1), _sparse(labels < 0)
-    tables = [present]
-    if values is not None:
-        entries = values.numpy()[present.nonzero()].astype(float)
-        tables.append(csr_array((entries, present.indices, present.indptr), labels.shape))
-    sums: list[Tensor] = []
-    for table in tables:
-        together, unsure = ((table.T @ own).toarray() for own in (present, unknown))
-        total = together.diagonal()[:, None]
-        apart = total - together - unsure
-        apart[apart <= _ROUNDING * total] = 0
-        sums += map(torch.from_numpy, (together, apart))
-    return sums
+    labels, classes = targets.char().numpy(), targets.shape[1]
+    together, unsure = np.zeros((2, 1 if values is None else 2, classes, classes))
+    at_once = max(_AT_ONCE, 4 * classes)  # Each part also costs a pass over the (M, M) tables.
+    for start in range(0, len(labels), at_once):
+        rows = slice(start, start + at_once)
+        present, unknown = _sparse(labels[rows] == 1), _sparse(labels[rows] < 0)
+        tables = [present]
+        if values is not None:
+            entries = values[rows].numpy()[present.nonzero()].astype(float)
+            tables.append(csr_array((entries, present.indices, present.indptr), present.shape))
+        together += [(table.T @ present).toarray() for table in tables]
+        unsure += [(table.T @ unknown).toarray() for table in tables]
+    total = together.diagonal(axis1=1, axis2=2)[..., None]
+    apart = total - together - unsure
+    apart[apart <= _ROUNDING * total] = 0
+    return [torch.from_numpy(own) for both in zip(together, apart, strict=True) for own in both]
 
 
 def _sparse(mask: NDArray[np.bool_]) -> csr_array:

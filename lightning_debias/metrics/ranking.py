@@ -1,10 +1,15 @@
 """Metrics that need no threshold."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_debias.labels import checked
+
+_WORTH_THREADS = 10_000  # Images.
 
 
 def average_precision(scores: Tensor, targets: Tensor) -> Tensor:
@@ -19,17 +24,24 @@ def average_precision(scores: Tensor, targets: Tensor) -> Tensor:
         (M,) fractions, NaN where a class has no positive.
     """
     scores, targets = checked(scores, targets)
-    by_class = zip(scores.T.contiguous().cpu().numpy(), targets.T.cpu().char().numpy(), strict=True)
-    result = np.full(scores.shape[1], np.nan)
-    for index, (values, labels) in enumerate(by_class):
-        positives = np.sort(values[labels == 1])
-        if len(positives):
-            # AP is the mean, over the positives, of the precision at that positive's own score.
-            known = np.sort(values[labels >= 0])
-            hits = len(positives) - np.searchsorted(positives, positives)
-            retrieved = len(known) - np.searchsorted(known, positives)
-            result[index] = np.mean(hits / retrieved)
-    return torch.from_numpy(result).to(scores)
+    by_class = [own.T.contiguous().cpu().numpy() for own in (scores, targets.char())]
+    if len(scores) < _WORTH_THREADS:
+        result = list(map(_of_one_class, *by_class))
+    else:
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # Sorting frees the GIL.
+            result = list(pool.map(_of_one_class, *by_class))
+    return scores.new_tensor(result)
+
+
+def _of_one_class(values: NDArray[np.floating], labels: NDArray[np.int8]) -> float:
+    """Return the mean, over the positives, of the precision at that positive's own score."""
+    positives = np.sort(values[labels == 1])
+    if not len(positives):
+        return np.nan
+    rivals = np.sort(values.compress((values >= positives[0]) & (labels >= 0)))
+    hits = len(positives) - np.searchsorted(positives, positives)
+    retrieved = len(rivals) - np.searchsorted(rivals, positives)
+    return float(np.mean(hits / retrieved))
 
 
 def hard_negative_rate(logits: Tensor, targets: Tensor) -> Tensor:
@@ -45,4 +57,4 @@ def hard_negative_rate(logits: Tensor, targets: Tensor) -> Tensor:
     positive = targets == 1
     negative = (targets == 0) & positive.any(dim=0)
     typical = probabilities.masked_fill(~positive, torch.nan).nanmean(dim=0)
-    return (negative & (probabilities > typical)).sum() / negative.sum()
+    return (negative & (probabilities > typical)).count_nonzero() / negative.count_nonzero()

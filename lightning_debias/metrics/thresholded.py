@@ -5,6 +5,8 @@ from torch import Tensor
 
 from lightning_debias.labels import checked
 
+_AT_ONCE = 4096  # Images. Sums and sorts take eight bytes an entry.
+
 
 def precision_recall_f1(
     logits: Tensor, targets: Tensor, top_k: int | None = None
@@ -27,7 +29,8 @@ def precision_recall_f1(
     if top_k is not None:
         predicted &= among_best(logits, top_k)
     present = targets == 1
-    counts = torch.stack([predicted & present, predicted, present]).sum(dim=1)
+    marks = torch.stack([predicted & present, predicted, present])
+    counts = torch.stack([part.sum(dim=1) for part in marks.split(_AT_ONCE, dim=1)]).sum(dim=0)
     cp, cr, cf1 = _rates(counts[:, present.any(dim=0)]).mean(dim=1)
     op, or_, of1 = _rates(counts.sum(dim=1))
     harmonic = 2 * cp * cr / (cp + cr).clamp(min=1e-12)
@@ -36,8 +39,10 @@ def precision_recall_f1(
 
 def among_best(scores: Tensor, k: int) -> Tensor:
     """Mark each image's k highest of (N, M) scores. A tie goes to the earlier class."""
-    best = scores.argsort(dim=1, descending=True, stable=True)[:, :k]
-    return torch.zeros_like(scores, dtype=torch.bool).scatter_(1, best, True)
+    marks = torch.zeros_like(scores, dtype=torch.bool)
+    for part, own in zip(scores.split(_AT_ONCE), marks.split(_AT_ONCE), strict=True):
+        own.scatter_(1, part.argsort(dim=1, descending=True, stable=True)[:, :k], True)
+    return marks
 
 
 def _rates(counts: Tensor) -> Tensor:
