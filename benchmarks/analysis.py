@@ -102,7 +102,7 @@ def growth(rounds: int) -> None:
             f"Ten times the images: time of {name}", seconds["larger"], seconds["usual"], "about 10"
         )
         larger, usual = map(_added_memory, jobs.values())
-        print(f"| Its memory | {larger / usual:.1f} | {usual:.0f} to {larger:.0f} MB | about 10 |")
+        print(f"| Its memory | {usual:.0f} MB, then {larger:.0f} | | about 10 times |")
 
 
 def _added_memory(work: Callable[[], object]) -> float:

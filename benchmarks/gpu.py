@@ -88,7 +88,7 @@ def main() -> None:
 
         print("| What | Median | Quartiles | Target |\n|---|---|---|---|")
         for backbone, size, batch in (("resnet50", 224, 50), ("resnet101", 448, 20)):
-            work = Workload(backbone, size, batch, 24, "gpu", "16-mixed")
+            work = Workload(backbone, size, batch, 8, "gpu", "16-mixed")
             tiny = Workload("test_resnet", 64, steps=2)
             step_ratios(tiny if rehearses else work, rounds=2 if rehearses else 5)
 

@@ -42,7 +42,7 @@ class Usual(Dataset[tuple[Tensor, Tensor]]):
 
 def loader_ratios(folder: Path, rounds: int) -> None:
     """Print the speed with and without the cache, and that of decoding alone, which bounds it."""
-    paths, threads = 2 * find_photos(folder)[:100], torch.get_num_threads()
+    paths, threads = find_photos(folder)[:100], torch.get_num_threads()
     table = LabelTable(paths, ["class"], torch.ones(len(paths), 1))
     data = partial(MultiLabelDataModule, {"train": table, "val": table}, num_workers=0)
     torch.set_num_threads(1)

@@ -40,10 +40,10 @@ def startup_ratios(rounds: int) -> None:
 def main() -> None:
     """Print the table."""
     parts: dict[str, Callable[[int], None]] = {
-        "steps": partial(step_ratios, Workload()),
-        "fit": partial(fit_ratio, Workload(steps=12)),
+        "steps": lambda rounds: step_ratios(Workload(), 8 * rounds),
+        "fit": lambda rounds: fit_ratio(Workload(steps=12), 2 * rounds),
         "refit": lambda _: refit_ratio(3),
-        "loader": lambda rounds: loader_ratios(args.photos, rounds),
+        "loader": lambda rounds: loader_ratios(args.photos, 4 * rounds),
         "metrics": metric_ratios,
         "startup": startup_ratios,
         "growth": lambda _: growth(2),
@@ -51,7 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--photos", type=Path, help="Full-size photos, for the loader's rows.")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--rounds", type=int, default=7, help="At least 2.")
+    parser.add_argument("--rounds", type=int, default=7, help="At least 2. Short rows take more.")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)

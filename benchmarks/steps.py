@@ -1,18 +1,17 @@
 """The cost of training: each method's step against the plain one, and `fit` against a bare loop."""
 
-import statistics
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from itertools import pairwise
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from threading import Semaphore
 from typing import Any
 
 import lightning as L
 import timm
 import torch
 import torch.nn.functional as F
-from timing import interleaved, print_ratio, stopwatch
+from timing import Timed, interleaved, print_ratio, stopwatch
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_debias import CCDHead, LinearHead, MultiLabelClassifier
@@ -38,7 +37,7 @@ class Workload:
     backbone: str = "resnet18"
     image_size: int = 112
     batch_size: int = 20
-    steps: int = 6
+    steps: int = 1
     accelerator: str = "cpu"
     precision: Any = "32-true"
 
@@ -72,41 +71,53 @@ class Workload:
         )
 
 
-class Clock(L.Callback):
-    """Notes when each step ends, so that a lap holds every hook of a step."""
+class Turns(L.Callback):
+    """Holds a fit between steps, so that two can take turns and meet the same noise."""
 
-    def __init__(self) -> None:
-        self._marks: list[Any] = []
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+        self.go, self.done = Semaphore(0), Semaphore(0)
 
     def on_train_batch_end(self, trainer: L.Trainer, module: L.LightningModule, *_: Any) -> None:
-        """Note the time. On a GPU an event does that, so that the host need not wait."""
-        if module.device.type == "cuda":
-            self._marks.append(torch.cuda.Event(enable_timing=True))
-            self._marks[-1].record()
-        else:
-            self._marks.append(time.perf_counter())
+        """Wait for the next turn. One thus holds every hook of its steps."""
+        if trainer.global_step % self.steps == 0:
+            if module.device.type == "cuda":
+                torch.cuda.synchronize()
+            self.done.release()
+            self.go.acquire()
 
-    def laps(self) -> list[float]:
-        """Return the seconds of each step after the first."""
-        if isinstance(self._marks[0], float):
-            return [end - start for start, end in pairwise(self._marks)]
-        torch.cuda.synchronize()
-        return [start.elapsed_time(end) / 1000 for start, end in pairwise(self._marks)]
+
+@contextmanager
+def paused_fit(work: Workload, method: str, rounds: int) -> Iterator[Timed]:
+    """Start a fit in a thread, and give the function that times its next ``work.steps`` steps."""
+    head, callbacks = METHODS[method]
+    trainer = work.trainer([*callbacks(), turns := Turns(work.steps)])
+    loader = replace(work, steps=work.steps * (rounds + 2)).loader()
+
+    def turn() -> None:
+        turns.go.release()
+        turns.done.acquire()
+        if fit.done():
+            fit.result()
+
+    with ThreadPoolExecutor(1) as thread:
+        fit = thread.submit(trainer.fit, work.model(head), loader)
+        fit.add_done_callback(lambda _: turns.done.release(rounds + 2))
+        turns.done.acquire()
+        try:
+            yield stopwatch(turn)
+        finally:
+            turns.go.release(rounds + 2)
 
 
 def step_ratios(work: Workload, rounds: int) -> None:
-    """Print each method's step time. A round counts its median step."""
-    loader = work.loader()
-
-    def typical(head: Any, callbacks: Callable[[], list[L.Callback]]) -> float:
-        work.trainer([*callbacks(), clock := Clock()]).fit(work.model(head), loader)
-        return statistics.median(clock.laps())
-
-    jobs = {name: partial(typical, *own) for name, own in METHODS.items()}
-    seconds = interleaved(jobs, rounds)
-    for name in list(METHODS)[1:]:
-        title = f"{work.backbone} step with {name}, against the plain step"
-        print_ratio(title, seconds[name], seconds["plain"], "≤ 1.15" if name == "CAM" else "≤ 1.03")
+    """Print each method's step time. The first row, plain against plain, shows the noise."""
+    for name in METHODS:
+        with paused_fit(work, "plain", rounds) as plain, paused_fit(work, name, rounds) as own:
+            seconds = interleaved({"plain": plain, "own": own}, rounds)
+        target = {"plain": "", "CAM": "≤ 1.15"}.get(name, "≤ 1.03")
+        title = f"{work.backbone} step, {name} against plain"
+        print_ratio(title, seconds["own"], seconds["plain"], target)
 
 
 def fit_ratio(work: Workload, rounds: int) -> None:
