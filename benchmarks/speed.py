@@ -5,6 +5,7 @@ make benchmark ARGS="--photos coco/val2017"
 
 import argparse
 import logging
+import os
 import subprocess
 import sys
 import tempfile
@@ -27,6 +28,8 @@ def startup_ratios(rounds: int) -> None:
         "--help": ["-m", "lightning_debias", "--help"],
         "inspect": ["-m", "lightning_debias", "inspect", "labels.csv"],
     }
+    # The first round compiles our source, as installing did Lightning's.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "labels.csv").write_text("image,skis,person\na.jpg,1,1\nb.jpg,0,1\n")
         run = partial(subprocess.run, cwd=folder, check=True, capture_output=True)
