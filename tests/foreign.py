@@ -61,7 +61,10 @@ class Foreign(L.LightningModule):
 
 
 class TupleResNet(Foreign):
-    """torchvision's ResNet, without its two widest stages."""
+    """torchvision's ResNet, without its two widest stages, and smooth.
+
+    Rounding can tip a ReLU or a maximum, after which two equal trainings drift apart.
+    """
 
     size = 24
     wiring = {"classifier": "net.fc"}  # noqa: RUF012
@@ -72,6 +75,9 @@ class TupleResNet(Foreign):
         self.net = ResNet(BasicBlock, [1, 1, 0, 0], norm_layer=norm)
         self.net.layer3 = self.net.layer4 = nn.Identity()
         self.net.fc = nn.Linear(128, 5)
+        self.net.maxpool = nn.AvgPool2d(3, 2, 1)
+        for part in (self.net, *self.net.layer1, *self.net.layer2):
+            part.relu = nn.SiLU(inplace=True)
 
     @staticmethod
     def parts(net, images):
