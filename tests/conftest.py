@@ -1,4 +1,6 @@
 import os
+import tarfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -51,3 +53,10 @@ def real_data(pytestconfig):
     if not os.environ.get("LIGHTNING_DEBIAS_DATA"):
         pytest.skip("LIGHTNING_DEBIAS_DATA is not set")
     return pytestconfig.invocation_params.dir / os.environ["LIGHTNING_DEBIAS_DATA"]
+
+
+@pytest.fixture
+def release_0_2(tmp_path):
+    """Fills the working folder with scenes, recipe.yaml, and what release 0.2 wrote from them."""
+    with tarfile.open(Path(__file__).parent / "stored/release_0_2.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")

@@ -1,6 +1,7 @@
 """What users have stored stays whole. Never regenerate the files in tests/stored."""
 
 import json
+import re
 import resource
 import signal
 from pathlib import Path
@@ -12,15 +13,63 @@ from lightning_debias import load_model
 from tests.helpers import EXAMPLES, QUIET, logits_of, run_cli
 
 STORED = Path(__file__).parent / "stored"
+IMAGES = torch.linspace(-300, 300, 2 * 3 * 32 * 32).sin().view(2, 3, 32, 32)
+RUN = "lightning_logs/version_0"
+LAST = f"{RUN}/checkpoints/last.ckpt"
 
 
 @pytest.mark.parametrize("head", ["linear", "interventional", "ccd", "split_biased"])
 def test_format_1_gives_the_scores_that_it_gave(head):
     model = load_model(STORED / f"format_1_{head}.ckpt")
-    images = torch.linspace(-300, 300, 2 * 3 * 32 * 32).sin().view(2, 3, 32, 32)
     expected = json.loads((STORED / "format_1_logits.json").read_text())[head]
-    torch.testing.assert_close(logits_of(model, images), torch.tensor(expected), atol=1e-3, rtol=0)
+    torch.testing.assert_close(logits_of(model, IMAGES), torch.tensor(expected), atol=1e-3, rtol=0)
     assert (model.pairs, model.thresholds[4]) == ([("ring", "square")], 0.25)
+
+
+def assert_gives_stored_logits(path, stored_as):
+    expected = torch.tensor(json.loads(Path("logits.json").read_text())[stored_as])
+    torch.testing.assert_close(logits_of(load_model(path), IMAGES), expected, atol=5e-3, rtol=5e-3)
+
+
+@pytest.mark.usefixtures("release_0_2")
+class TestRelease02:
+    @pytest.mark.parametrize(
+        "path", [f"feature_split/{LAST}", f"cam/{LAST}", f"mid_run/{LAST}", "refitted.ckpt"]
+    )
+    def test_a_checkpoint_gives_the_scores_that_it_gave(self, path):
+        assert_gives_stored_logits(path, path)
+
+    def test_a_run_resumes_to_the_weights_of_one_that_never_stopped(self):
+        run_cli(f"fit --config mid_run/{RUN}/config.yaml --resume true --data.root scenes")
+        resumed = "mid_run/lightning_logs/version_1/checkpoints/last.ckpt"
+        assert_gives_stored_logits(resumed, f"whole/{LAST}")
+
+    def test_a_config_trains_the_model_that_it_trained(self):
+        run_cli(f"fit --config feature_split/{RUN}/config.yaml --trainer.default_root_dir again")
+        assert_gives_stored_logits(f"again/{LAST}", f"feature_split/{LAST}")
+
+    def test_an_audit_keeps_its_keys_and_figures_and_can_be_run_again(self):
+        stored = json.loads(Path("audit/metrics.json").read_text())
+        run_cli(
+            f"audit --ckpt_path feature_split/{LAST} --data.root scenes --out audit --examples 0",
+            "--pairs [[ring,square],[star,triangle]]",
+        )
+        now = json.loads(Path("audit/metrics.json").read_text())
+        for old, new in zip([stored, *stored["pairs"]], [now, *now["pairs"]], strict=True):
+            assert old.keys() <= new.keys()
+            figures = {key: value for key, value in old.items() if isinstance(value, int | float)}
+            assert {key: new[key] for key in figures} == pytest.approx(figures, abs=0.01)
+
+    def test_a_comparison_is_extended_without_training_again(self, capsys):
+        stored = json.loads(Path("compared/results.json").read_text())["methods"]
+        with open("compare.yaml", "a") as config:
+            config.write("  weighted: examples/methods/weighted_loss.yaml\n")
+        run_cli("compare --config compare.yaml --out compared")
+        assert re.findall(r"Training (\w+),", capsys.readouterr().out) == ["weighted"]
+        now = json.loads(Path("compared/results.json").read_text())["methods"]
+        assert list(now) == [*stored, "weighted"]
+        for name, method in stored.items():
+            assert now[name]["exclusive_mAP"] == pytest.approx(method["exclusive_mAP"])
 
 
 def test_a_full_disk_is_named_and_leaves_the_earlier_checkpoint(scenes, capsys):
