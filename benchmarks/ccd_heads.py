@@ -14,7 +14,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from lightning_debias.models.checkpoint import Record, read_checkpoint
+from lightning_debias.checkpoints.checkpoint import Record, read_checkpoint
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 GRID = list(itertools.product([1e-3, 3e-3], [1, 3, 10]))  # (lr, head_lr_factor)

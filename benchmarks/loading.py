@@ -13,7 +13,7 @@ from torchvision import transforms
 
 from lightning_debias import MultiLabelDataModule
 from lightning_debias.data import LabelTable
-from lightning_debias.data.photos import find_photos
+from lightning_debias.data.photos.decoding import find_photos
 
 
 class Usual(Dataset[tuple[Tensor, Tensor]]):

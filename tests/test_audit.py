@@ -22,8 +22,8 @@ from lightning_debias import CCDHead, InputError, audit, predict
 from lightning_debias.bias import read_pairs
 from lightning_debias.cli import main
 from lightning_debias.data.regions import Regions
-from lightning_debias.models.saliency import evidence_maps
-from lightning_debias.text_files import write_csv
+from lightning_debias.files.writing import write_csv
+from lightning_debias.network.saliency import evidence_maps
 from lightning_debias.workflows import audit_files
 from tests.helpers import (
     EXAMPLES,

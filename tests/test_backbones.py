@@ -6,7 +6,7 @@ import torch
 
 from lightning_debias import CCDHead, InputError, load_model
 from lightning_debias.callbacks import ConfounderSnapshot
-from lightning_debias.models.backbone import Backbone
+from lightning_debias.network.backbone import Backbone
 from tests.helpers import logits_of, make_data, make_model, make_trainer, save
 
 VIT = {"embed_dim": 24, "depth": 2, "num_heads": 2}

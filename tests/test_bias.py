@@ -24,7 +24,7 @@ from lightning_debias.metrics import (
     score_pairs,
     split_similarity,
 )
-from lightning_debias.models.maps import class_activation_maps, scale_maps, split_maps
+from lightning_debias.network.maps import class_activation_maps, scale_maps, split_maps
 
 
 def sample(seed, images=150, classes=7):

@@ -7,9 +7,9 @@ from torchvision.models import VisionTransformer
 
 from lightning_debias import InputError
 from lightning_debias.callbacks import CAMRegularizer
-from lightning_debias.callbacks.access import watch_calls
-from lightning_debias.callbacks.feature_maps import as_positions
+from lightning_debias.callbacks.tap.feature_maps import as_positions
 from lightning_debias.data.scenes import PLANTED_PAIRS
+from lightning_debias.network.access import watch_calls
 from tests.foreign import OwnFocal
 from tests.helpers import make_data, make_model, make_trainer
 from tests.method_runs import build, callback, weights

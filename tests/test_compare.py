@@ -13,8 +13,8 @@ from lightning.pytorch import Callback
 from sklearn.metrics import average_precision_score
 
 from lightning_debias import load_model
+from lightning_debias.checkpoints.checkpoint import latest_checkpoint
 from lightning_debias.data import read_labels, write_scenes
-from lightning_debias.models.checkpoint import latest_checkpoint
 from lightning_debias.report.comparison_table import as_text
 from lightning_debias.workflows.comparing.plan import read_plan
 from lightning_debias.workflows.refitting import RefitOptions

@@ -6,8 +6,9 @@ import shutil
 import pytest
 from PIL import Image
 
-from lightning_debias import InputError, text_files
+from lightning_debias import InputError
 from lightning_debias.data import read_labels
+from lightning_debias.files import text as text_files
 from lightning_debias.workflows import inspect
 from tests import layouts
 from tests.layouts import STUFF, THINGS, Truth, contents, photo, put, truth

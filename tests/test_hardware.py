@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from lightning_debias import InputError
-from lightning_debias.hardware import check_device, choose_device
+from lightning_debias.runtime.hardware import check_device, choose_device
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "compute_120"]
 CUDA_12 = ["sm_50", "sm_60", "sm_70", "sm_75"]

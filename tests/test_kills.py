@@ -13,9 +13,9 @@ import torch
 import yaml
 
 from lightning_debias import load_model
+from lightning_debias.checkpoints.checkpoint import latest_checkpoint
 from lightning_debias.cli.preflight import warn_of_slurm_checkpoints
 from lightning_debias.cli.runs import RunLogger
-from lightning_debias.models.checkpoint import latest_checkpoint
 from tests.helpers import REPOSITORY, free_port, make_trainer, run_cli
 from tests.killed_runs import run
 from tests.test_cli import refusal

@@ -7,7 +7,7 @@ from torch import nn
 from torchvision.ops import sigmoid_focal_loss
 
 from lightning_debias import AsymmetricLoss, BinaryCrossEntropyLoss, FocalLoss, InputError
-from lightning_debias.models.losses import loss_on_known
+from lightning_debias.training.losses import loss_on_known
 
 AT_ZERO = [BinaryCrossEntropyLoss(), FocalLoss(0), AsymmetricLoss(0, 0, 0)]
 LOSSES = [

@@ -6,10 +6,10 @@ from torchvision import transforms as v1
 
 from lightning_debias import InputError
 from lightning_debias.data import read_labels, write_scenes
-from lightning_debias.data.photos import load_photo
+from lightning_debias.data.photos.decoding import load_photo
+from lightning_debias.data.photos.preprocessing import Preprocessing
+from lightning_debias.data.photos.transforms import build_transform, cutout
 from lightning_debias.data.scenes import PLANTED_PAIRS
-from lightning_debias.data.transforms import build_transform, cutout
-from lightning_debias.preprocessing import Preprocessing
 
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(256, size=(90, 130, 3), dtype=np.uint8))
 

@@ -17,8 +17,8 @@ from lightning_debias import (
     load_model,
     predict,
 )
-from lightning_debias.data.photos import load_photo
-from lightning_debias.data.transforms import build_transform
+from lightning_debias.data.photos.decoding import load_photo
+from lightning_debias.data.photos.transforms import build_transform
 from lightning_debias.workflows import set_thresholds
 from tests.helpers import QUIET, logits_of, make_model, python, read_csv, run_cli, save
 from tests.layouts import photo

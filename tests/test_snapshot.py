@@ -12,7 +12,7 @@ from lightning_debias import CCDHead, FocalLoss, InputError
 from lightning_debias.callbacks import ConfounderSnapshot
 from lightning_debias.data import read_labels
 from lightning_debias.data.dataset import PhotoDataset
-from lightning_debias.data.transforms import build_transform
+from lightning_debias.data.photos.transforms import build_transform
 from tests.helpers import class_means, logits_of, make_data, make_model, make_trainer, whole
 
 FOREIGN = {"network": "net", "inputs": "image", "targets": "labels"}

@@ -7,7 +7,7 @@ import pytest
 
 from lightning_debias import InputError
 from lightning_debias.data import read_labels
-from lightning_debias.text_files import write_csv
+from lightning_debias.files.writing import write_csv
 from lightning_debias.workflows import inspect
 from tests.layouts import contents, photo, put, truth, write_rows
 

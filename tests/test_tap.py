@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, W
 
 from lightning_debias import InputError
 from lightning_debias import callbacks as cb
-from lightning_debias.callbacks.access import pick, with_entry
+from lightning_debias.network.access import pick, with_entry
 from tests.by_hand import PAIRS, cooccurring, exclusive
 from tests.foreign import NAMES, OwnFocal, TupleResNet, make_labels
 from tests.helpers import make_trainer

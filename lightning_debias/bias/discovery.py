@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 from torch import Tensor
 
+from lightning_debias.bias.labels import checked, within
 from lightning_debias.errors import InputError, check_at_least, check_fraction
-from lightning_debias.labels import checked, within
 
 _ROUNDING = 1e-14
 _AT_ONCE = 4096  # Images, so that the sparse products stay in the CPU's cache.

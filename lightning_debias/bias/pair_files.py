@@ -7,7 +7,8 @@ from pathlib import Path
 
 from lightning_debias.bias.discovery import BiasedPair
 from lightning_debias.errors import InputError
-from lightning_debias.text_files import read_text, unescape, write_csv
+from lightning_debias.files.text import read_text
+from lightning_debias.files.writing import unescape, write_csv
 
 _COLUMNS = ("biased", "context")
 _DELIMITERS = ",;\t|"

@@ -1,21 +1,21 @@
 """Callbacks for any Trainer."""
 
-from lightning_debias.callbacks.base import StageCallback
 from lightning_debias.callbacks.cam import CAMRegularizer
-from lightning_debias.callbacks.checkpoint_io import AtomicCheckpointIO
 from lightning_debias.callbacks.context_offset import ContextOffset
 from lightning_debias.callbacks.decorrelation import AttributeDecorrelation
-from lightning_debias.callbacks.discovery import BiasDiscovery
-from lightning_debias.callbacks.ema import EMA
 from lightning_debias.callbacks.feature_split import FeatureSplit
-from lightning_debias.callbacks.method import DebiasMethod
-from lightning_debias.callbacks.monitor import BiasMonitor
+from lightning_debias.callbacks.observers.discovery import BiasDiscovery
+from lightning_debias.callbacks.observers.monitor import BiasMonitor
 from lightning_debias.callbacks.removal import RemoveCooccurImages, RemoveCooccurLabels
 from lightning_debias.callbacks.snapshot import ConfounderSnapshot
 from lightning_debias.callbacks.split_biased import SplitBiased
-from lightning_debias.callbacks.step import Step
+from lightning_debias.callbacks.tap.method import DebiasMethod
+from lightning_debias.callbacks.tap.stage_callback import StageCallback
+from lightning_debias.callbacks.tap.step import Step
 from lightning_debias.callbacks.weighting import ClassBalancing, NegativePenalty, WeightedLoss
-from lightning_debias.models.finite import NonFiniteGuard
+from lightning_debias.checkpoints.atomic_io import AtomicCheckpointIO
+from lightning_debias.training.ema import EMA
+from lightning_debias.training.finite import NonFiniteGuard
 
 __all__ = [
     "EMA",

@@ -8,16 +8,20 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from lightning_debias.bias.pairs import PairSource
-from lightning_debias.callbacks import access
-from lightning_debias.callbacks.access import BatchKey
-from lightning_debias.callbacks.cam_reference import Reference
-from lightning_debias.callbacks.feature_maps import as_positions, likely_feature_maps
-from lightning_debias.callbacks.method import DebiasMethod
-from lightning_debias.callbacks.step import Step
-from lightning_debias.distributed import copy_from_rank_zero, rank_and_world_size, sum_over_ranks
+from lightning_debias.callbacks.tap.feature_maps import as_positions, likely_feature_maps
+from lightning_debias.callbacks.tap.method import DebiasMethod
+from lightning_debias.callbacks.tap.reference import Reference
+from lightning_debias.callbacks.tap.step import Step
 from lightning_debias.errors import InputError, check_at_least, some
-from lightning_debias.models.classifier import MultiLabelClassifier
-from lightning_debias.models.maps import class_activation_maps, scale_maps
+from lightning_debias.network import access
+from lightning_debias.network.access import BatchKey
+from lightning_debias.network.maps import class_activation_maps, scale_maps
+from lightning_debias.runtime.distributed import (
+    copy_from_rank_zero,
+    rank_and_world_size,
+    sum_over_ranks,
+)
+from lightning_debias.training.classifier import MultiLabelClassifier
 
 _ROUNDING = 1e-5
 

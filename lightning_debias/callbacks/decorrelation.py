@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from lightning_debias.bias.pairs import index_classes
 from lightning_debias.bias.presets import AWA_GROUPS
-from lightning_debias.callbacks.method import DebiasMethod
-from lightning_debias.callbacks.step import Step
+from lightning_debias.callbacks.tap.method import DebiasMethod
+from lightning_debias.callbacks.tap.step import Step
 from lightning_debias.errors import InputError, check_at_least
 
 

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from lightning_debias.bias.groups import Groups
 from lightning_debias.bias.pairs import PairSource
-from lightning_debias.callbacks.method import DebiasMethod
-from lightning_debias.callbacks.step import Step
-from lightning_debias.distributed import sum_over_ranks
+from lightning_debias.callbacks.tap.method import DebiasMethod
+from lightning_debias.callbacks.tap.step import Step
 from lightning_debias.errors import InputError, check_at_least, check_choice, check_fraction
 from lightning_debias.metrics import split_similarity
+from lightning_debias.runtime.distributed import sum_over_ranks
 
 Split = Literal["random", "middle"]
 

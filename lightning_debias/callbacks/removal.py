@@ -7,9 +7,9 @@ from torch import Tensor
 
 from lightning_debias.bias.groups import pair_groups
 from lightning_debias.bias.pairs import index_pairs
-from lightning_debias.callbacks.method import DebiasMethod
-from lightning_debias.callbacks.pair_callback import check_withholding, our_data
-from lightning_debias.callbacks.step import Step
+from lightning_debias.callbacks.tap.method import DebiasMethod
+from lightning_debias.callbacks.tap.pair_callback import check_withholding, our_data
+from lightning_debias.callbacks.tap.step import Step
 from lightning_debias.errors import InputError
 
 

@@ -8,7 +8,10 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
-from lightning_debias.callbacks.access import (
+from lightning_debias.callbacks.tap.passes import evaluating, training_batches, training_loader
+from lightning_debias.callbacks.tap.stage_callback import StageCallback
+from lightning_debias.errors import InputError, some
+from lightning_debias.network.access import (
     BatchKey,
     find_layer,
     find_network,
@@ -16,13 +19,10 @@ from lightning_debias.callbacks.access import (
     pick_targets,
     watch_calls,
 )
-from lightning_debias.callbacks.base import StageCallback
-from lightning_debias.callbacks.passes import evaluating, training_batches, training_loader
-from lightning_debias.distributed import copy_from_rank_zero, sum_over_ranks
-from lightning_debias.errors import InputError, some
-from lightning_debias.models.classifier import MultiLabelClassifier
-from lightning_debias.models.heads import CCDHead
-from lightning_debias.models.stages import Stage, forget_best_scores
+from lightning_debias.network.heads import CCDHead
+from lightning_debias.runtime.distributed import copy_from_rank_zero, sum_over_ranks
+from lightning_debias.training.classifier import MultiLabelClassifier
+from lightning_debias.training.stages import Stage, forget_best_scores
 
 
 class ConfounderSnapshot(StageCallback):

@@ -11,12 +11,12 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lightning_debias.bias.pairs import PairSource
-from lightning_debias.callbacks.method import DebiasMethod
-from lightning_debias.callbacks.step import Step
+from lightning_debias.callbacks.tap.method import DebiasMethod
+from lightning_debias.callbacks.tap.step import Step
 from lightning_debias.errors import InputError, some
-from lightning_debias.models.classifier import MultiLabelClassifier
-from lightning_debias.models.heads import SplitBiasedHead
-from lightning_debias.models.losses import CERTAINLY_ABSENT
+from lightning_debias.network.heads import SplitBiasedHead
+from lightning_debias.training.classifier import MultiLabelClassifier
+from lightning_debias.training.losses import CERTAINLY_ABSENT
 
 
 class SplitBiased(DebiasMethod):

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from lightning_debias.bias.groups import Groups
 from lightning_debias.bias.pairs import PairSource
-from lightning_debias.callbacks.method import DebiasMethod
-from lightning_debias.callbacks.step import Step
+from lightning_debias.callbacks.tap.method import DebiasMethod
+from lightning_debias.callbacks.tap.step import Step
 from lightning_debias.errors import check_at_least, check_fraction
 
 

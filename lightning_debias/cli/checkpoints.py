@@ -9,8 +9,8 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_debias.models.checkpoint import Record, read_checkpoint
-from lightning_debias.text_files import replacing
+from lightning_debias.checkpoints.checkpoint import Record, read_checkpoint
+from lightning_debias.files.writing import replacing
 
 
 def default_checkpoints(validates: bool) -> list[ModelCheckpoint]:

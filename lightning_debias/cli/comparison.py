@@ -15,7 +15,7 @@ import yaml
 from lightning_debias.cli.mistakes import as_input_error
 from lightning_debias.cli.training import fit_settings, run_training_command
 from lightning_debias.errors import InputError
-from lightning_debias.models.classifier import MultiLabelClassifier
+from lightning_debias.training.classifier import MultiLabelClassifier
 from lightning_debias.workflows import compare
 from lightning_debias.workflows.comparing.commands import fit_in_subprocess
 from lightning_debias.workflows.comparing.layers import flags_as_settings

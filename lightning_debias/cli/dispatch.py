@@ -12,7 +12,7 @@ from lightning_debias.cli.parser import Parser
 from lightning_debias.cli.tools import TOOLS
 from lightning_debias.cli.training import run_training_command
 from lightning_debias.errors import InputError
-from lightning_debias.models.classifier import MultiLabelClassifier
+from lightning_debias.training.classifier import MultiLabelClassifier
 
 _COMMANDS = {
     "fit": "Train a model, as in: lightning fit --config examples/quickstart.yaml",

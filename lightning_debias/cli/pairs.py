@@ -5,7 +5,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_debias.bias.pairs import Pair, PairSource, named_pairs
 from lightning_debias.callbacks import BiasDiscovery, BiasMonitor
-from lightning_debias.callbacks.pair_callback import PairCallback
+from lightning_debias.callbacks.tap.pair_callback import PairCallback
 
 
 def with_monitor(

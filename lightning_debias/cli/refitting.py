@@ -9,8 +9,8 @@ from torch import nn
 
 from lightning_debias.data import MultiLabelDataModule
 from lightning_debias.errors import InputError
-from lightning_debias.models.classifier import MultiLabelClassifier
-from lightning_debias.trainer_state import fast_dev_batches
+from lightning_debias.runtime.lightning_internals import fast_dev_batches
+from lightning_debias.training.classifier import MultiLabelClassifier
 from lightning_debias.workflows.refitting import RefitOptions, refit_checkpoint
 
 

@@ -11,9 +11,9 @@ import yaml
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 
+from lightning_debias.checkpoints.checkpoint import latest_checkpoint
 from lightning_debias.cli.settings import in_configs
 from lightning_debias.errors import InputError
-from lightning_debias.models.checkpoint import latest_checkpoint
 from lightning_debias.workflows.comparing.checks import callback_arguments
 
 Settings = dict[str, Any]

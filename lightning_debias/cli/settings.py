@@ -9,9 +9,9 @@ from typing import Any
 import yaml
 from torch import Tensor
 
+from lightning_debias.checkpoints.checkpoint import Record, data_settings
 from lightning_debias.errors import InputError
-from lightning_debias.models.checkpoint import Record, data_settings
-from lightning_debias.shipped import locate_example
+from lightning_debias.files.examples import locate_example
 
 _NETWORK = ("backbone", "backbone_args", "head", "pretrained", "init_from")
 _FROM_THE_DATA = ("classes", "image_size")

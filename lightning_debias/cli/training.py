@@ -16,6 +16,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_debias.bias.pairs import PairSource
 from lightning_debias.callbacks import AtomicCheckpointIO
+from lightning_debias.checkpoints.checkpoint import Record, read_checkpoint
 from lightning_debias.cli.checkpoints import default_checkpoints
 from lightning_debias.cli.pairs import with_monitor
 from lightning_debias.cli.parser import Parser
@@ -39,12 +40,11 @@ from lightning_debias.cli.settings import (
 from lightning_debias.data import MultiLabelDataModule, ReadOptions
 from lightning_debias.data.readers import unrel
 from lightning_debias.errors import InputError
-from lightning_debias.hardware import check_device
-from lightning_debias.models.checkpoint import Record, read_checkpoint
-from lightning_debias.models.classifier import MultiLabelClassifier
-from lightning_debias.models.loading import model_class_of
-from lightning_debias.models.saving import restoring
 from lightning_debias.report.tables import print_scores
+from lightning_debias.runtime.hardware import check_device
+from lightning_debias.training.classifier import MultiLabelClassifier
+from lightning_debias.training.loading import model_class_of
+from lightning_debias.training.saving import restoring
 from lightning_debias.workflows.comparing.commands import resolved
 from lightning_debias.workflows.refitting import RefitOptions
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from lightning_debias.data.cache import Parsed, cached
-from lightning_debias.data.photos import open_photo
+from lightning_debias.data.photos.decoding import open_photo
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError
-from lightning_debias.progress import tracked
+from lightning_debias.runtime.progress import tracked
 
 
 def missing_photos(table: LabelTable) -> list[Path]:

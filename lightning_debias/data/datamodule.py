@@ -15,8 +15,10 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_debias.bias.pairs import index_pairs, named_pairs
 from lightning_debias.data.checks import missing_photos, overlaps
 from lightning_debias.data.dataset import DrawSampler, Load, PhotoDataset, Withholding
-from lightning_debias.data.photo_cache import PhotoCache
-from lightning_debias.data.photos import load_photo
+from lightning_debias.data.photos.cache import PhotoCache
+from lightning_debias.data.photos.decoding import load_photo
+from lightning_debias.data.photos.preprocessing import Preprocessing, Resize
+from lightning_debias.data.photos.transforms import CROPPING_AUGMENTS, Augment, build_transform
 from lightning_debias.data.readers import LabelSource
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.scenes import write_scenes
@@ -24,9 +26,7 @@ from lightning_debias.data.skew import Skew
 from lightning_debias.data.sources import MemorySource
 from lightning_debias.data.splits import SplitOptions, SplitPlan
 from lightning_debias.data.table import LabelTable
-from lightning_debias.data.transforms import CROPPING_AUGMENTS, Augment, build_transform
 from lightning_debias.errors import InputError, check_at_least, check_choice, some, suggest
-from lightning_debias.preprocessing import Preprocessing, Resize
 
 Loader = DataLoader[tuple[Tensor, Tensor]]
 _ROLES = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",)}

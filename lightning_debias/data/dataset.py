@@ -11,11 +11,11 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler
 
-from lightning_debias.data.photos import UnreadablePhotoError, load_photo
+from lightning_debias.data.photos.decoding import UnreadablePhotoError, load_photo
+from lightning_debias.data.photos.transforms import Transform
 from lightning_debias.data.table import LabelTable
-from lightning_debias.data.transforms import Transform
-from lightning_debias.distributed import rank_and_world_size
 from lightning_debias.errors import InputError
+from lightning_debias.runtime.distributed import rank_and_world_size
 
 Load = Callable[[Path], Image.Image | Tensor]
 

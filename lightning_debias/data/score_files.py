@@ -22,7 +22,7 @@ from lightning_debias.data.readers.sheets.headers import is_bookkeeping, plain
 from lightning_debias.data.readers.sheets.roles import image_column
 from lightning_debias.data.readers.split_names import folder_split
 from lightning_debias.errors import InputError, some
-from lightning_debias.text_files import unescape
+from lightning_debias.files.writing import unescape
 
 ScoreKind = Literal["probabilities", "logits"]
 

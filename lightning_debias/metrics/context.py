@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_debias.bias.groups import IndexPairs, pair_columns, pair_groups
-from lightning_debias.labels import checked
+from lightning_debias.bias.labels import checked
 from lightning_debias.metrics.ranking import average_precision
 from lightning_debias.metrics.thresholded import among_best
 

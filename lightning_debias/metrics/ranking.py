@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_debias.labels import checked
+from lightning_debias.bias.labels import checked
 
 _WORTH_THREADS = 10_000  # Images.
 

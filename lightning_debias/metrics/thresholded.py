@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_debias.labels import checked
+from lightning_debias.bias.labels import checked
 
 _AT_ONCE = 4096  # Images. Sums and sorts take eight bytes an entry.
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_debias.bias.labels import checked
 from lightning_debias.bias.pairs import index_classes
 from lightning_debias.errors import InputError, check_fraction
-from lightning_debias.labels import checked
 
 DEFAULT_THRESHOLD = 0.5
 Thresholds = float | Sequence[float] | Mapping[str, float]

@@ -9,8 +9,8 @@ from typing import Any
 from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 
+from lightning_debias.files.writing import replacing
 from lightning_debias.report.comparison_table import PLAIN, Results
-from lightning_debias.text_files import replacing
 
 _AXES = ("cooccur_mAP", "exclusive_mAP")
 _STYLE: Any = {"text.parse_math": False, "font.size": 9, "svg.hashsalt": "plot", "pdf.fonttype": 42}

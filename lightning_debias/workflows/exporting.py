@@ -14,10 +14,10 @@ from lightning.pytorch.utilities import rank_zero_info
 from timm.models._hub import save_for_hf
 from torch import Tensor, nn
 
+from lightning_debias.data.photos.preprocessing import Preprocessing
 from lightning_debias.errors import InputError
-from lightning_debias.models.classifier import MultiLabelClassifier
-from lightning_debias.models.loading import load_model
-from lightning_debias.preprocessing import Preprocessing
+from lightning_debias.training.classifier import MultiLabelClassifier
+from lightning_debias.training.loading import load_model
 
 
 def export(ckpt_path: str | Path, out: str | Path) -> list[Path]:

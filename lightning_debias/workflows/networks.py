@@ -8,10 +8,10 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
+from lightning_debias.bias.labels import checked_classes
 from lightning_debias.errors import InputError, describe_class_mismatch
-from lightning_debias.labels import checked_classes
-from lightning_debias.models.classifier import MultiLabelClassifier
-from lightning_debias.models.modes import eval_mode
+from lightning_debias.runtime.modes import eval_mode
+from lightning_debias.training.classifier import MultiLabelClassifier
 
 
 def class_names(model: nn.Module, given: Sequence[str] | None) -> list[str]:

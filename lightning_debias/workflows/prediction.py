@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_debias.data.photos import find_photos, load_photo
-from lightning_debias.data.transforms import Transform, build_transform
+from lightning_debias.data.photos.decoding import find_photos, load_photo
+from lightning_debias.data.photos.transforms import Transform, build_transform
 from lightning_debias.errors import InputError, check_at_least
-from lightning_debias.hardware import choose_device
-from lightning_debias.models.classifier import MultiLabelClassifier
-from lightning_debias.models.loading import load_model
-from lightning_debias.progress import tracked
-from lightning_debias.text_files import write_csv
+from lightning_debias.files.writing import write_csv
+from lightning_debias.runtime.hardware import choose_device
+from lightning_debias.runtime.progress import tracked
+from lightning_debias.training.classifier import MultiLabelClassifier
+from lightning_debias.training.loading import load_model
 
 
 def predict(

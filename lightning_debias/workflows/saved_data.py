@@ -8,11 +8,11 @@ import torch
 from lightning.pytorch.utilities import suggested_max_num_workers
 from torch import Tensor
 
+from lightning_debias.checkpoints.checkpoint import Record, data_settings
 from lightning_debias.data import MultiLabelDataModule
 from lightning_debias.errors import InputError
-from lightning_debias.models.checkpoint import Record, data_settings
-from lightning_debias.models.classifier import MultiLabelClassifier
-from lightning_debias.progress import tracked
+from lightning_debias.runtime.progress import tracked
+from lightning_debias.training.classifier import MultiLabelClassifier
 
 
 def data_of(

@@ -4,15 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lightning_debias.hardware import choose_device
-from lightning_debias.metrics.thresholds import Thresholds, best_f1_thresholds, checked_thresholds
-from lightning_debias.models.checkpoint import (
+from lightning_debias.checkpoints.checkpoint import (
     Record,
     check_new_file,
     read_checkpoint,
     write_checkpoint,
 )
-from lightning_debias.models.loading import load_model
+from lightning_debias.metrics.thresholds import Thresholds, best_f1_thresholds, checked_thresholds
+from lightning_debias.runtime.hardware import choose_device
+from lightning_debias.training.loading import load_model
 from lightning_debias.workflows.saved_data import data_of, logits_of
 
 

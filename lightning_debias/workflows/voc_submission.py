@@ -7,8 +7,8 @@ from typing import Literal
 from lightning_debias.data.readers import voc
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.errors import InputError, describe_class_mismatch, some
-from lightning_debias.hardware import choose_device
-from lightning_debias.models.loading import load_model
+from lightning_debias.runtime.hardware import choose_device
+from lightning_debias.training.loading import load_model
 from lightning_debias.workflows.prediction import score_photos
 
 

@@ -18,7 +18,7 @@ from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.readers.split_names import files_by_split, split_name, split_of
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError
-from lightning_debias.text_files import check_size, read_text
+from lightning_debias.files.text import check_size, read_text
 
 _RELEASE = re.compile(r"(instances|stuff)_([a-z]+)(\d{4})\.json")
 _PLACES = ("*.json", "annotations/*.json", "*/*.json", "*/annotations/*.json")

@@ -13,8 +13,8 @@ from lightning_debias.data.readers.locate import locate
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError, some
-from lightning_debias.progress import tracked
-from lightning_debias.text_files import read_lines
+from lightning_debias.files.text import read_lines
+from lightning_debias.runtime.progress import tracked
 
 _KEPT = 250
 _LABEL = np.full(256, 2, np.int8)

@@ -10,8 +10,8 @@ import numpy as np
 import yaml
 
 from lightning_debias.errors import InputError
-from lightning_debias.progress import progress_bar
-from lightning_debias.text_files import read_text
+from lightning_debias.files.text import read_text
+from lightning_debias.runtime.progress import progress_bar
 
 MAX_NESTING = 100
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))

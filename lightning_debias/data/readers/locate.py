@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from lightning_debias.data.notes import announce
-from lightning_debias.data.photos import photo_stem
+from lightning_debias.data.photos.decoding import photo_stem
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.readers.split_names import path_splits
 from lightning_debias.errors import InputError, some

@@ -12,8 +12,8 @@ from lightning_debias.data.readers.locate import locate
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError
-from lightning_debias.progress import tracked
-from lightning_debias.text_files import read_lines, read_text
+from lightning_debias.files.text import read_lines, read_text
+from lightning_debias.runtime.progress import tracked
 
 _CLASSES = "Concepts81.txt"
 _SPLITS = {"train": "Train", "test": "Test"}

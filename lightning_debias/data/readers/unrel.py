@@ -10,7 +10,7 @@ from lightning_debias.data.readers.locate import locate
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError
-from lightning_debias.text_files import check_size
+from lightning_debias.files.text import check_size
 
 
 def find(path: Path, options: ReadOptions) -> Found | None:

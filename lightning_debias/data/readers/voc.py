@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch
 
-from lightning_debias.data.photos import photo_stem
+from lightning_debias.data.photos.decoding import photo_stem
 from lightning_debias.data.readers.base import Found, find_files
 from lightning_debias.data.readers.locate import locate
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError, some
-from lightning_debias.text_files import read_lines, read_text
+from lightning_debias.files.text import read_lines, read_text
 
 LISTS = "ImageSets/Main"
 SPLITS = ("train", "val", "trainval", "test")

@@ -5,15 +5,15 @@ from pathlib import Path
 
 from lightning_debias.data.cache import Parsed, cached
 from lightning_debias.data.notes import announce
-from lightning_debias.data.photos import photo_stem
+from lightning_debias.data.photos.decoding import photo_stem
 from lightning_debias.data.readers.base import Found, as_table, find_files, tick
 from lightning_debias.data.readers.locate import locate
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.readers.yolo_layout import LINE, Classes, Part, find_layout
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError
-from lightning_debias.progress import tracked
-from lightning_debias.text_files import read_lines
+from lightning_debias.files.text import read_lines
+from lightning_debias.runtime.progress import tracked
 
 
 def find(path: Path, options: ReadOptions) -> Found | None:

@@ -8,17 +8,17 @@ from typing import Any, get_args
 import torch
 from torch import nn
 
-from lightning_debias.callbacks.access import BatchKey
+from lightning_debias.checkpoints.checkpoint import read_checkpoint
 from lightning_debias.data import LabelTable, ReadOptions
 from lightning_debias.data.notes import collecting
 from lightning_debias.data.readers import LabelSource
 from lightning_debias.data.readers.split_names import split_name
 from lightning_debias.data.score_files import ScoreKind
 from lightning_debias.errors import InputError, check_choice
-from lightning_debias.hardware import choose_device
 from lightning_debias.metrics.thresholds import Thresholds
-from lightning_debias.models.checkpoint import read_checkpoint
+from lightning_debias.network.access import BatchKey
 from lightning_debias.report.audit_words import Origin
+from lightning_debias.runtime.hardware import choose_device
 from lightning_debias.workflows.auditing import from_files, from_modules
 from lightning_debias.workflows.auditing.result import FILES, Audit
 from lightning_debias.workflows.auditing.search import AuditOptions

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from lightning_debias.bias.faults import context_shares
 from lightning_debias.bias.groups import Groups
-from lightning_debias.progress import tracked
 from lightning_debias.report.pictures import overlay, thumbnail
+from lightning_debias.runtime.progress import tracked
 from lightning_debias.workflows.auditing.case import Case, Outlines, Viewer
 from lightning_debias.workflows.auditing.search import IndexPair
 

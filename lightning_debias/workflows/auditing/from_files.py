@@ -14,23 +14,23 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from lightning_debias.checkpoints.checkpoint import read_checkpoint
 from lightning_debias.data import LabelTable
 from lightning_debias.data.dataset import PhotoDataset
 from lightning_debias.data.notes import announce, collecting
-from lightning_debias.data.photos import UnreadablePhotoError, load_photo
+from lightning_debias.data.photos.decoding import UnreadablePhotoError, load_photo
+from lightning_debias.data.photos.transforms import build_transform
 from lightning_debias.data.readers import LabelSource
 from lightning_debias.data.readers.base import collector_paused
 from lightning_debias.data.readers.coco_json import parse_coco
 from lightning_debias.data.regions import Regions
 from lightning_debias.data.score_files import ScoreKind, match_photos, read_scores
-from lightning_debias.data.transforms import build_transform
 from lightning_debias.errors import InputError
 from lightning_debias.metrics.thresholds import DEFAULT_THRESHOLD, Thresholds, checked_thresholds
-from lightning_debias.models.checkpoint import read_checkpoint
-from lightning_debias.models.classifier import MultiLabelClassifier
-from lightning_debias.models.loading import load_model
-from lightning_debias.models.saliency import evidence_maps
+from lightning_debias.network.saliency import evidence_maps
 from lightning_debias.report.pictures import as_picture
+from lightning_debias.training.classifier import MultiLabelClassifier
+from lightning_debias.training.loading import load_model
 from lightning_debias.workflows.auditing.case import Case, Outlines, Scored, Viewer
 from lightning_debias.workflows.saved_data import data_of, logits_of
 

@@ -8,14 +8,14 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_debias.callbacks.access import BatchKey, pick, pick_targets
+from lightning_debias.bias.labels import checked
 from lightning_debias.data.score_files import ScoreKind
 from lightning_debias.errors import InputError
-from lightning_debias.labels import checked
 from lightning_debias.metrics.thresholds import Thresholds, checked_thresholds
-from lightning_debias.models.classifier import MultiLabelClassifier
-from lightning_debias.models.saliency import evidence_maps
+from lightning_debias.network.access import BatchKey, pick, pick_targets
+from lightning_debias.network.saliency import evidence_maps
 from lightning_debias.report.pictures import as_picture
+from lightning_debias.training.classifier import MultiLabelClassifier
 from lightning_debias.workflows.auditing.case import Case, Scored, Viewer
 from lightning_debias.workflows.networks import as_input
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lightning_debias.files.writing import with_nulls, write_csv, write_text
 from lightning_debias.report import audit_words as words
 from lightning_debias.report.audit_words import Origin
 from lightning_debias.report.pages import render
-from lightning_debias.text_files import with_nulls, write_csv, write_text
 from lightning_debias.workflows.auditing.case import Case
 from lightning_debias.workflows.auditing.exhibits import exhibits, map_shares
 from lightning_debias.workflows.auditing.findings import findings

@@ -2,7 +2,7 @@
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_debias.callbacks.pair_callback import our_data
+from lightning_debias.callbacks.tap.pair_callback import our_data
 
 
 class StopAfter(Callback):

@@ -7,8 +7,8 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, Timer
 from torch import nn
 
 from lightning_debias.callbacks import BiasDiscovery
+from lightning_debias.checkpoints.specs import import_class
 from lightning_debias.errors import InputError
-from lightning_debias.models.specs import import_class
 from lightning_debias.workflows.comparing.plan import Row
 
 Settings = dict[str, Any]

@@ -11,10 +11,10 @@ from torch import Tensor
 from lightning_debias.bias.groups import pair_groups
 from lightning_debias.bias.pairs import index_pairs
 from lightning_debias.errors import InputError
+from lightning_debias.files.writing import write_text
 from lightning_debias.metrics import pair_similarity, score_pairs, summarise
 from lightning_debias.metrics.resampling import Contest, mean_of, resample
 from lightning_debias.report.comparison_table import PLAIN, TITLES
-from lightning_debias.text_files import write_text
 from lightning_debias.workflows.comparing.commands import as_stored
 from lightning_debias.workflows.comparing.plan import Row
 from lightning_debias.workflows.comparing.runs import Runs, file_name

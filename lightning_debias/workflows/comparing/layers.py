@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 
 from lightning_debias.errors import InputError
-from lightning_debias.shipped import locate_example
-from lightning_debias.text_files import read_text
+from lightning_debias.files.examples import locate_example
+from lightning_debias.files.text import read_text
 
 Layer = dict[str, Any]
 

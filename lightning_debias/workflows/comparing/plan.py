@@ -8,8 +8,8 @@ from typing import Any
 
 from lightning_debias.data import MultiLabelDataModule, ReadOptions
 from lightning_debias.errors import InputError, suggest
+from lightning_debias.files.examples import locate_example
 from lightning_debias.report.comparison_table import MAIN_FIGURES, PLAIN, TITLES
-from lightning_debias.shipped import locate_example
 from lightning_debias.workflows.comparing.layers import (
     Layer,
     dotted_keys,

@@ -8,9 +8,9 @@ from typing import Any
 from lightning_debias.bias.groups import pair_groups
 from lightning_debias.bias.pairs import index_pairs
 from lightning_debias.errors import some
+from lightning_debias.files.writing import with_nulls, write_csv, write_text
 from lightning_debias.report import comparison_table as table
 from lightning_debias.report.pages import render
-from lightning_debias.text_files import with_nulls, write_csv, write_text
 from lightning_debias.workflows.comparing.advice import recommend
 from lightning_debias.workflows.comparing.entries import RESAMPLES, Entries
 from lightning_debias.workflows.comparing.runs import Runs

@@ -12,10 +12,10 @@ from filelock import FileLock, Timeout
 from lightning.pytorch import Callback
 
 from lightning_debias.bias.pairs import Pair, describe
+from lightning_debias.checkpoints.checkpoint import Record, latest_checkpoint, read_checkpoint
+from lightning_debias.checkpoints.specs import class_path
 from lightning_debias.errors import InputError
-from lightning_debias.models.checkpoint import Record, latest_checkpoint, read_checkpoint
-from lightning_debias.models.specs import class_path
-from lightning_debias.text_files import write_text
+from lightning_debias.files.writing import write_text
 from lightning_debias.workflows.comparing.budget import HoldBack, StopAfter
 from lightning_debias.workflows.comparing.checks import check_row
 from lightning_debias.workflows.comparing.commands import Fit, arguments, as_stored, resolved

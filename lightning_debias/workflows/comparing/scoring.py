@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_debias.callbacks.access import add_hook
+from lightning_debias.checkpoints.checkpoint import read_checkpoint, read_tensors, write_checkpoint
 from lightning_debias.data import MultiLabelDataModule
 from lightning_debias.errors import InputError
-from lightning_debias.hardware import choose_device
 from lightning_debias.metrics.context import ByContext
-from lightning_debias.models.checkpoint import read_checkpoint, read_tensors, write_checkpoint
-from lightning_debias.models.classifier import MultiLabelClassifier
-from lightning_debias.models.heads import SplitBiasedHead
-from lightning_debias.models.loading import load_model
+from lightning_debias.network.access import add_hook
+from lightning_debias.network.heads import SplitBiasedHead
+from lightning_debias.runtime.hardware import choose_device
+from lightning_debias.training.classifier import MultiLabelClassifier
+from lightning_debias.training.loading import load_model
 from lightning_debias.workflows.comparing.setting import Setting, digest
 from lightning_debias.workflows.refitting.features import Features, read_features
 from lightning_debias.workflows.refitting.rewinding import Start, origin_of, rewound_starts

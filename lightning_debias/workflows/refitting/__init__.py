@@ -10,19 +10,19 @@ import torch
 from torch import nn
 
 from lightning_debias.bias.pairs import PairSource, index_pairs, named_pairs
-from lightning_debias.callbacks import access
-from lightning_debias.data.holdout import hold_out
-from lightning_debias.errors import InputError, some
-from lightning_debias.hardware import choose_device
-from lightning_debias.metrics.thresholds import Thresholds, checked_thresholds
-from lightning_debias.models.checkpoint import (
+from lightning_debias.checkpoints.checkpoint import (
     Record,
     check_new_file,
     read_checkpoint,
     write_checkpoint,
 )
-from lightning_debias.models.classifier import MultiLabelClassifier
-from lightning_debias.models.loading import load_model
+from lightning_debias.data.holdout import hold_out
+from lightning_debias.errors import InputError, some
+from lightning_debias.metrics.thresholds import Thresholds, checked_thresholds
+from lightning_debias.network import access
+from lightning_debias.runtime.hardware import choose_device
+from lightning_debias.training.classifier import MultiLabelClassifier
+from lightning_debias.training.loading import load_model
 from lightning_debias.workflows.auditing.case import Case, Scored
 from lightning_debias.workflows.auditing.search import AuditOptions, select
 from lightning_debias.workflows.networks import class_names, left_as_found

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_debias.callbacks import access
+from lightning_debias.bias.labels import checked
 from lightning_debias.errors import InputError
-from lightning_debias.labels import checked
-from lightning_debias.progress import tracked
+from lightning_debias.network import access
+from lightning_debias.runtime.progress import tracked
 from lightning_debias.workflows.networks import as_input
 
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from lightning_debias.errors import InputError
 from lightning_debias.metrics import average_precision
-from lightning_debias.models.classifier import MultiLabelClassifier
-from lightning_debias.models.origin import starting_weights
+from lightning_debias.training.classifier import MultiLabelClassifier
+from lightning_debias.training.origin import starting_weights
 from lightning_debias.workflows.refitting.features import Features
 from lightning_debias.workflows.refitting.rows import fit_afresh
 

@@ -28,7 +28,7 @@ from lightning_debias.data.readers.sheets.roles import Roles, assign
 from lightning_debias.data.readers.split_names import files_by_split, folder_split, split_name
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError, some
-from lightning_debias.text_files import unescape
+from lightning_debias.files.writing import unescape
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
 

@@ -16,7 +16,7 @@ from lightning_debias.data.readers.base import blank_targets, tick
 from lightning_debias.data.readers.documents import MAX_NESTING
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.errors import InputError, some
-from lightning_debias.text_files import unescape
+from lightning_debias.files.writing import unescape
 
 _NO_LABEL = (
     *("no finding", "no findings", "none", "no label", "no labels", "-"),

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from lightning_debias.data.notes import announce
-from lightning_debias.data.photos import photo_stem
+from lightning_debias.data.photos.decoding import photo_stem
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.readers.sheets import headers
 from lightning_debias.data.readers.sheets.flags import flag_share

@@ -1,0 +1,1 @@
+"""What the methods share: their base classes, and the tap through which they change a step."""

@@ -1,0 +1,219 @@
+"""The public base of the debiasing methods."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch import Tensor, nn
+
+from lightning_debias.bias.groups import Groups, pair_groups
+from lightning_debias.bias.pairs import Pair, PairSource, describe, index_pairs
+from lightning_debias.callbacks.tap.pair_callback import PairCallback
+from lightning_debias.callbacks.tap.stage_callback import StageCallback, StartEpoch
+from lightning_debias.callbacks.tap.step import Step
+from lightning_debias.callbacks.tap.tap import Tap, check_served
+from lightning_debias.callbacks.tap.training_labels import labels_at_hand, read_training_labels
+from lightning_debias.errors import InputError, some
+from lightning_debias.network.access import BatchKey
+from lightning_debias.runtime.distributed import sum_over_ranks
+from lightning_debias.runtime.lightning_internals import callbacks_of
+from lightning_debias.training.stages import forget_best_scores
+
+
+class DebiasMethod(PairCallback, StageCallback):
+    """A method that changes the training steps of any LightningModule.
+
+    A subclass overrides one or more of ``relabel``, ``replace_logits``, ``offsets``, ``weights``
+    and ``penalties``. They run in each training step from ``start_epoch`` on, and nowhere else.
+
+    Args:
+        pairs: (biased, context) names, a CSV file of them, or a preset. By default, those that
+            BiasDiscovery finds or another callback has.
+        start_epoch: How many epochs of plain training come first, or "last_stage". A method
+            also waits for the discovery of its pairs.
+        classes: The class names, in the order of the logits.
+        classifier: The name of the layer that returns the logits.
+        targets: Where the targets are in a batch. By default, batch[1].
+        train_targets: The (N, M) training labels, for a method that counts them. By default they
+            come from MultiLabelDataModule, or from one pass over the training loader.
+
+    Attributes:
+        needs_counts: Set this in a subclass to get ``counts``.
+        acts_on: The group without whose images the method does nothing, to be warned of.
+        active: Whether the method has started, and has something to work on.
+        counts: The (P,) sizes of the pairs' groups in the training set, as floats on the device.
+    """
+
+    needs_counts = False
+    acts_on: str | None = "exclusive"
+
+    def __init__(
+        self,
+        pairs: PairSource | None = None,
+        *,
+        start_epoch: StartEpoch = 0,
+        classes: Sequence[str] | None = None,
+        classifier: str | None = None,
+        targets: BatchKey | None = None,
+        train_targets: Tensor | None = None,
+    ) -> None:
+        super().__init__(pairs, classes=classes, classifier=classifier, targets=targets)
+        StageCallback.__init__(self, start_epoch)
+        self.train_targets = train_targets
+        self._reset()
+
+    def _reset(self) -> None:
+        self.active = False
+        self.counts = Groups(*torch.zeros(4, 0))
+        self.columns: tuple[Tensor, Tensor] = (torch.zeros(0), torch.zeros(0))
+        self._begun_with: list[Pair] | None = None
+        self._met = torch.zeros(0)
+        self._labels: Tensor | None = None
+
+    def relabel(self, step: Step) -> Tensor | None:
+        """Return the (B, M) targets to give the module in place of the batch's."""
+
+    def replace_logits(self, step: Step) -> Tensor | None:
+        """Return the (B, M) logits to give the module. Only one method in a Trainer may."""
+
+    def offsets(self, step: Step) -> Tensor | None:
+        """Return (B, M) values to add to the logits."""
+
+    def weights(self, step: Step) -> Tensor | None:
+        """Return (B, M) weights for the entries of the module's element-wise loss."""
+
+    def penalties(self, step: Step) -> dict[str, Tensor]:
+        """Return terms to add to the loss. Each is logged as ``train/<name>``."""
+        return {}
+
+    def prepare(self, trainer: Trainer) -> None:
+        """Find and check whatever else the method needs, before the run's first step."""
+
+    def watched_layers(self) -> list[nn.Module]:
+        """Return the layers whose calls should be in ``step.calls``."""
+        return []
+
+    def check_step(self, step: Step) -> None:
+        """Check the run's first step, even if the method starts later."""
+
+    def begin(self, trainer: Trainer) -> None:
+        """Act once, before the method's first step. A run resumed after that does not repeat it."""
+
+    def overrides(self, hook: str) -> bool:
+        """Whether this method makes one of the five kinds of change."""
+        return getattr(type(self), hook) is not getattr(DebiasMethod, hook)
+
+    def first_epoch(self, trainer: Trainer, module: LightningModule) -> int:
+        """Return ``start_epoch``, or the epoch at which discovery gives the pairs, if later."""
+        finder = self.discoverer(trainer, module)
+        found_by = finder.discovery_epoch(module) if finder else None
+        return max(super().first_epoch(trainer, module), found_by or 0)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Forget an earlier Trainer's run."""
+        if stage == "fit" and trainer.global_step == 0:
+            self._reset()
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Check now what would otherwise fail epochs from now."""
+        self.check_settings(trainer)
+        check_served(trainer, _methods(trainer))
+        self.prepare(trainer)
+        if self._begun_with is not None and self._begun_with != self.current_pairs(trainer):
+            raise InputError(
+                f"This run's {self.name} began with other pairs: "
+                f"{some([describe(pair) for pair in self._begun_with])}. Resume with those, or "
+                "start a new run from its weights."
+            )
+        if self.start_epoch == "last_stage" and not self.first_epoch(trainer, pl_module):
+            rank_zero_warn(f"The model has no later stage, so {self.name} starts at once.")
+        try:
+            super().on_fit_start(trainer, pl_module)
+        except InputError as error:  # This may be a first leg, to be resumed with more epochs.
+            rank_zero_warn(str(error))
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Get the training labels if they are needed, and tap the run."""
+        if self.needs_counts and self._begun_with is None:
+            read = [method._labels for method in _methods(trainer) if method._labels is not None]
+            self._labels = labels_at_hand(self, trainer)
+            if self._labels is None:
+                self._labels = read[0] if read else read_training_labels(self, trainer)
+        self._place(trainer)
+        self.record_pairs(trainer)
+        Tap.install(trainer, _methods(trainer))
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        """Start the method when it is due."""
+        if self._begun_with is not None or not self.is_due(trainer):
+            return
+        self._begun_with = pairs = self.current_pairs(trainer) or []
+        self._met = torch.zeros(len(pairs))
+        if self._labels is not None:
+            index = index_pairs(pairs, self.class_names(trainer))
+            self.counts, self._labels = pair_groups(self._labels, index).counts(), None
+        self._place(trainer)
+        if self.active:
+            again = " Best scores count from here." if trainer.current_epoch else ""
+            rank_zero_info(f"{self.name} starts after {trainer.current_epoch} epochs.{again}")
+            forget_best_scores(trainer)
+            self.begin(trainer)
+
+    def count_images(self, step: Step) -> None:
+        """Note which pairs had an image to act on."""
+        if self.acts_on:
+            self._met += getattr(step.groups, self.acts_on).any(dim=0)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Share among the ranks which pairs have been met."""
+        if self.active and len(self._met):
+            self._met = sum_over_ranks(self._met).clamp(max=1)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Take the tap off, and say so if the method had nothing to act on."""
+        Tap.remove(trainer)
+        met = zip(self._begun_with or [], self._met.tolist(), strict=True)
+        idle = [describe(pair) for pair, steps in met if not steps]
+        if not self.active:
+            cause = "never started" if self._begun_with is None else "got no pairs"
+            rank_zero_warn(f"{self.name} {cause}, so it had no effect.")
+        elif idle and self.acts_on:
+            kind = {"exclusive": "an exclusive", "cooccur": "a co-occurring"}
+            rank_zero_warn(
+                f"{self.name} never met {kind.get(self.acts_on, f'a {self.acts_on}')} image of "
+                f"{some(idle)}, so it did nothing for {'them' if idle[1:] else 'that pair'}."
+            )
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        """Take the tap off."""
+        Tap.remove(trainer)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the pairs that the method began with, their counts, and which it has met."""
+        return {"pairs": self._begun_with, "counts": list(self.counts), "met": self._met.clone()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Continue from a checkpoint."""
+        self._begun_with = state_dict["pairs"]
+        self.counts = Groups(*state_dict["counts"])
+        self._met = state_dict["met"].clone()
+
+    def _place(self, trainer: Trainer) -> None:
+        """Put on the device what the steps need."""
+        device = trainer.strategy.root_device
+        index = index_pairs(self._begun_with or [], self.class_names(trainer))
+        columns = torch.tensor(index, dtype=torch.long, device=device).reshape(-1, 2)
+        self.columns = (columns[:, 0], columns[:, 1])
+        self.counts = Groups(*(count.to(device, torch.float32) for count in self.counts))
+        self._met = self._met.to(device)
+        self.active = self._begun_with is not None and (bool(index) or not self.needs_pairs)
+
+
+def _methods(trainer: Trainer) -> list[DebiasMethod]:
+    return [callback for callback in callbacks_of(trainer) if isinstance(callback, DebiasMethod)]

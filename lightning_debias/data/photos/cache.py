@@ -1,0 +1,76 @@
+"""Decoded, scaled photos on disk, shared by workers, ranks and runs."""
+
+import hashlib
+import os
+import shutil
+import struct
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lightning_debias.data.cache import cache_folder
+from lightning_debias.data.photos.decoding import load_photo
+from lightning_debias.data.photos.preprocessing import Preprocessing
+from lightning_debias.data.photos.transforms import CROPPING_AUGMENTS, Augment, scaling
+from lightning_debias.errors import InputError
+from lightning_debias.files.writing import replacing
+
+_HEADER = struct.Struct("<QqII")  # The photo's size and time, then the entry's height and width.
+_RESERVE = 10 << 30
+
+
+class PhotoCache:
+    """Loads a photo as (3, H, W) bytes, at the largest size that training or validation needs.
+
+    Each photo is one file, which appears whole or not at all, so processes need no lock.
+    """
+
+    def __init__(
+        self, folder: bool | str | Path, preprocessing: Preprocessing, augment: Augment
+    ) -> None:
+        folder = (
+            cache_folder() / "photos" if isinstance(folder, bool) else Path(folder).expanduser()
+        )
+        crops = preprocessing.resize == "crop" or augment in CROPPING_AUGMENTS
+        self._scale = scaling(preprocessing, crops)
+        side = f"short{preprocessing.short_side}" if crops else f"square{preprocessing.image_size}"
+        self._folder = str(folder / f"{side}-{preprocessing.interpolation}")
+        self._writable = True
+
+    def __call__(self, path: Path) -> Tensor:
+        """Return the photo's entry, making it first if it is missing, stale or damaged."""
+        key = hashlib.sha256(os.fsencode(os.path.abspath(path))).hexdigest()
+        entry, state = f"{self._folder}/{key[:2]}/{key[2:32]}", (0, 0)
+        with suppress(OSError, ValueError, struct.error):
+            stat = os.stat(path)
+            state = (stat.st_size, stat.st_mtime_ns)
+            with open(entry, "rb", buffering=0) as file:
+                *saved, height, width = _HEADER.unpack(file.read(_HEADER.size))
+                if tuple(saved) == state:
+                    return _as_tensor(np.fromfile(file, np.uint8).reshape(height, width, 3))
+        pixels = np.array(self._scale(load_photo(path)))
+        if self._writable:
+            try:
+                with replacing(Path(entry)) as draft:
+                    _check_room(draft.parent)
+                    draft.write_bytes(_HEADER.pack(*state, *pixels.shape[:2]) + pixels.tobytes())
+            except InputError as error:
+                self._writable = False
+                rank_zero_warn(f"{error} No more photos are cached.")
+        return _as_tensor(pixels)
+
+
+def _check_room(folder: Path) -> None:
+    """Raise before the cache takes the room that a checkpoint may need."""
+    disk = shutil.disk_usage(folder)
+    if disk.free < min(_RESERVE, disk.total / 20):
+        raise InputError(f"The disk of {folder} is nearly full.")
+
+
+def _as_tensor(pixels: NDArray[np.uint8]) -> Tensor:
+    return torch.from_numpy(pixels).permute(2, 0, 1)

@@ -1,0 +1,1 @@
+"""Reading text, and writing files so that nothing is lost."""

@@ -1,1 +1,0 @@
-"""The timm adapter, heads, losses, the LightningModule and its checkpoint format."""

@@ -1,0 +1,1 @@
+"""The LightningModule, with its losses, stages and optimisers."""

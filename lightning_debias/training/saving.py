@@ -1,0 +1,145 @@
+"""Keep a model's classes and preprocessing in agreement with its data and its checkpoints."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import asdict, replace
+from typing import Any
+
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor, nn
+from typing_extensions import Self
+
+from lightning_debias.checkpoints import specs
+from lightning_debias.checkpoints.checkpoint import Record
+from lightning_debias.data.photos.preprocessing import Preprocessing
+from lightning_debias.errors import InputError, describe_class_mismatch
+from lightning_debias.metrics.thresholds import Thresholds, checked_thresholds
+from lightning_debias.network.backbone import Backbone
+from lightning_debias.runtime.random_state import random_state, restore_random_state
+from lightning_debias.training.steps import ScoredModule
+
+_RESTORING = ContextVar("restoring", default=False)
+
+
+@contextmanager
+def restoring() -> Iterator[None]:
+    """Build models without fetching weights, whatever a subclass asks: a checkpoint follows."""
+    token = _RESTORING.set(True)
+    try:
+        yield
+    finally:
+        _RESTORING.reset(token)
+
+
+def is_restoring() -> bool:
+    """Whether a ``restoring`` block is open."""
+    return _RESTORING.get()
+
+
+class SavedModule(ScoredModule):
+    """The part of ``MultiLabelClassifier`` that writes and checks a checkpoint's record."""
+
+    backbone: Backbone
+    loss: nn.Module
+    preprocessing: Preprocessing
+    head_spec: specs.Spec | None
+    loss_spec: specs.Spec | None
+    started_from: dict[str, Any]
+    _arguments: dict[str, Any]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.pairs: list[tuple[str, str]] = []
+        self._thresholds: list[float] | None = None
+        self._data_choices: dict[str, Any] = {}
+        self._random_state: dict[str, Tensor] = {}
+
+    @property
+    def thresholds(self) -> list[float]:
+        """The probability from which each class is reported. It is 0.5 until it is set."""
+        return checked_thresholds(self._thresholds, self.classes)
+
+    @thresholds.setter
+    def thresholds(self, given: Thresholds | None) -> None:
+        self._thresholds = None if given is None else checked_thresholds(given, self.classes)
+
+    @classmethod
+    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
+        """Load as Lightning does, but never download pretrained weights again."""
+        with restoring():
+            return super().load_from_checkpoint(*args, **kwargs)
+
+    def use_data(self, classes: Sequence[str], preprocessing_choices: Mapping[str, Any]) -> None:
+        """Check a DataModule's classes, and adopt the ``Preprocessing`` fields that it sets."""
+        if list(classes) != self.classes:
+            raise InputError(
+                describe_class_mismatch("the data", classes, "the model", self.classes)
+            )
+        self._data_choices = dict(preprocessing_choices)
+        self._adopt(preprocessing_choices)
+
+    def _adopt(self, choices: Mapping[str, Any]) -> None:
+        preprocessing = replace(self.preprocessing, **choices)
+        if preprocessing.image_size != self.preprocessing.image_size:
+            self.backbone.resize(preprocessing.image_size)
+        self.preprocessing = preprocessing
+
+    def restore_loss(self, spec: specs.Spec) -> None:
+        """Replace the loss with the one that a checkpoint's record describes."""
+        self.loss, self.loss_spec = specs.build_loss(spec)
+        if "loss" in self._arguments:
+            self._arguments["loss"] = self.loss_spec
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Make the checkpoint enough to predict from, offline."""
+        Record(
+            model_class=specs.class_path(type(self)),
+            backbone=self.backbone.name,
+            head=self.head_spec,
+            loss=self.loss_spec,
+            classes=self.classes,
+            preprocessing=self.preprocessing,
+            pairs=self.pairs,
+            scores=self.validation_scores,
+            thresholds=self._thresholds,
+        ).add_to(checkpoint)
+        checkpoint["hyper_parameters"] = dict(self._arguments)
+        checkpoint["started_from"] = self.started_from
+        checkpoint["random_state"] = random_state(self.device)
+
+    def on_train_start(self) -> None:
+        """Continue a resumed run's random numbers, on which dropout depends."""
+        restore_random_state(self._random_state, self.device)
+        self._random_state = {}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Refuse a checkpoint of another model, and take over its preprocessing."""
+        record = Record.of(checkpoint)
+        record.check_classes(self.classes)
+        self.pairs = record.pairs
+        unstated = {"backbone": record.backbone, "weights": True}
+        self.started_from = checkpoint.get("started_from", unstated)
+        self._thresholds = self._thresholds or record.thresholds
+        if self._trainer is not None and self.trainer.state.fn == "fit":
+            self._random_state = checkpoint.get("random_state", {})
+        if record.head and self.head_spec and specs.differ(record.head, self.head_spec):
+            message = f"The checkpoint's head is {record.head}, but this one is {self.head_spec}."
+            if record.head["class_path"] != self.head_spec["class_path"]:
+                raise InputError(f"{message} To train another head on its backbone, use init_from.")
+            rank_zero_warn(message)
+
+        saved = record.preprocessing
+        size = self._data_choices.get("image_size", saved.image_size)
+        if self.backbone.fixed_size and size != saved.image_size:
+            raise InputError(
+                f"The checkpoint's {record.backbone} is built for {saved.image_size} px, not "
+                f"{size}. To change its size, use init_from."
+            )
+        self._adopt(asdict(saved) | self._data_choices)
+        if self.preprocessing != saved:
+            rank_zero_warn(f"The checkpoint has {saved}, but this run uses {self.preprocessing}.")
+        if record.loss is None and not self.loss.state_dict():
+            # A loss that could not be described is not needed for predicting.
+            state = checkpoint["state_dict"]
+            checkpoint["state_dict"] = {k: state[k] for k in state if not k.startswith("loss.")}

@@ -1,0 +1,106 @@
+"""The steps of training and evaluation, and the scores that they log."""
+
+from collections.abc import Sequence
+
+from lightning.pytorch import Callback, LightningModule
+from torch import Tensor
+
+from lightning_debias.metrics import hard_negative_rate, summarise
+from lightning_debias.runtime.lightning_internals import callbacks_of, logs_after
+from lightning_debias.training.epoch_logits import EpochLogits
+from lightning_debias.training.finite import NonFiniteGuard
+
+Batch = Sequence[Tensor]
+
+
+class ScoredModule(LightningModule):
+    """Trains and scores whatever ``forward`` and ``compute_loss`` a subclass defines."""
+
+    classes: list[str]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._train_logits = EpochLogits()
+        self._eval_logits = EpochLogits()
+        self._validated: tuple[int, dict[str, float]] = (-1, {})
+
+    @property
+    def validation_scores(self) -> dict[str, float]:
+        """What the current step's weights scored during ``fit``; empty if not validated."""
+        step, scores = self._validated
+        return scores if step == self.global_step else {}
+
+    def compute_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Return the loss. Targets may hold -1 for unknown."""
+        raise NotImplementedError
+
+    def compute_metrics(self, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """Return the figures to log, from a whole split's logits and targets."""
+        scores = summarise(logits, targets, self.classes)
+        return {"loss": self.compute_loss(logits, targets), **scores}
+
+    def configure_callbacks(self) -> Sequence[Callback] | Callback:
+        """Add a ``NonFiniteGuard``, unless the Trainer has one."""
+        guarded = any(isinstance(own, NonFiniteGuard) for own in callbacks_of(self.trainer))
+        return [] if guarded else [NonFiniteGuard()]
+
+    def on_train_epoch_start(self) -> None:
+        """Begin to collect logits."""
+        self._train_logits.start(self.trainer.train_dataloader)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        """Return the loss of a batch of (images, targets)."""
+        logits, targets = self(batch[0]), batch[1].float()
+        loss = self.compute_loss(logits, targets)
+        self._train_logits.update(logits, targets)
+        self.log("train/loss", loss, batch_size=len(targets))
+        # prog_bar=True would make the host wait for the loss at every step.
+        if self._trainer is not None and (batch_idx == 0 or logs_after(self.trainer, batch_idx)):
+            self.trainer.progress_bar_metrics["train/loss"] = float(loss.detach())
+        return loss
+
+    def on_train_epoch_end(self) -> None:
+        """Log the curve by which Liu et al. choose the snapshot's epoch."""
+        if seen := self._train_logits.finish():
+            self.log("train/hard_negative_rate", hard_negative_rate(*seen), sync_dist=True)
+
+    def on_validation_epoch_start(self) -> None:
+        """Begin to collect logits."""
+        self._eval_logits.start(self.trainer.val_dataloaders)
+
+    def on_test_epoch_start(self) -> None:
+        """Begin to collect logits."""
+        self._eval_logits.start(self.trainer.test_dataloaders)
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        """Collect a batch's logits."""
+        self._eval_logits.update(self(batch[0]), batch[1])
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        """Collect a batch's logits."""
+        self._eval_logits.update(self(batch[0]), batch[1])
+
+    def predict_step(
+        self, batch: Batch | Tensor, batch_idx: int, dataloader_idx: int = 0
+    ) -> Tensor:
+        """Return the (B, M) probabilities of a batch of images, with or without targets."""
+        logits: Tensor = self(batch if isinstance(batch, Tensor) else batch[0])
+        return logits.float().sigmoid()
+
+    def on_validation_epoch_end(self) -> None:
+        """Log the scores under ``val/``."""
+        scores = self._log_scores("val")
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            self._validated = (self.global_step, scores)
+
+    def on_test_epoch_end(self) -> None:
+        """Log the scores under ``test/``."""
+        self._log_scores("test")
+
+    def _log_scores(self, prefix: str) -> dict[str, float]:
+        seen = self._eval_logits.finish()
+        scores = self.compute_metrics(*seen) if seen else {}
+        for name, value in scores.items():
+            # Every rank has the same value; sync_dist only tells Lightning so.
+            self.log(f"{prefix}/{name}", value, prog_bar=name == "mAP", sync_dist=True)
+        return {name: float(value) for name, value in scores.items()}
