@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pycocotools import mask as rle
 
 from lightning_debias.data.readers.coco_json import plain_id
-from lightning_debias.data.readers.documents import load_json
+from lightning_debias.files.documents import load_json
 
 
 class Regions:

@@ -11,8 +11,8 @@ from pycocotools.coco import COCO
 from lightning_debias.data.cache import Parsed, cached
 from lightning_debias.data.notes import announce
 from lightning_debias.data.readers.base import blank_targets
-from lightning_debias.data.readers.documents import load_json
 from lightning_debias.errors import InputError, some
+from lightning_debias.files.documents import load_json
 
 _GEOMETRY = ("segmentation", "bbox", "keypoints")  # Most of the file, and of no use here.
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from lightning_debias.data.notes import announce
 from lightning_debias.data.photos.decoding import photo_stem
 from lightning_debias.data.readers.base import find_files
-from lightning_debias.data.readers.documents import load_yaml
 from lightning_debias.data.readers.split_names import SPLIT_NAMES, path_splits
 from lightning_debias.errors import InputError, some
+from lightning_debias.files.documents import load_yaml
 from lightning_debias.files.text import read_lines, read_text
 
 LINE = re.compile(r"(\d{1,9})(?:\.0*)?(?:\s+[-+\d.,eE]+){4,}")

@@ -14,9 +14,9 @@ from typing import Any
 
 from lightning_debias.data.notes import announce
 from lightning_debias.data.photos.decoding import photo_stem
-from lightning_debias.data.readers.documents import check_json_nesting, load_json
 from lightning_debias.data.readers.sheets.headers import IMAGE, LABELS, plain
 from lightning_debias.errors import InputError, some
+from lightning_debias.files.documents import check_json_nesting, load_json
 from lightning_debias.files.text import read_text
 from lightning_debias.files.writing import unescape
 

@@ -13,9 +13,9 @@ import numpy as np
 from lightning_debias.data.cache import Targets
 from lightning_debias.data.notes import announce
 from lightning_debias.data.readers.base import blank_targets, tick
-from lightning_debias.data.readers.documents import MAX_NESTING
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.errors import InputError, some
+from lightning_debias.files.documents import MAX_NESTING
 from lightning_debias.files.writing import unescape
 
 _NO_LABEL = (

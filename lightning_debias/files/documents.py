@@ -1,4 +1,4 @@
-"""JSON and YAML label files, within a limit on their nesting."""
+"""JSON and YAML files, within a limit on their nesting."""
 
 import itertools
 import json
@@ -48,23 +48,33 @@ def check_json_nesting(text: str, file: Path) -> None:
         if len(marks := np.frombuffer(chunk, np.uint8)):
             opened = quotes + np.cumsum(marks == ord('"'))
             depths = depth + np.cumsum(_STEP[marks] * (opened % 2 == 0))
-            _check_depth(int(depths.max()), file)
+            check_depth(int(depths.max()), file)
             depth, quotes = depths[-1], opened[-1]
 
 
-def load_yaml(file: Path) -> Any:
-    """Parse a YAML file with every value as text, so that classes named no or 007 stay so."""
-    text, depth = read_text(file), 0
+def load_yaml(file: Path, loader: Any = yaml.BaseLoader) -> Any:
+    """Parse a YAML file.
+
+    The default loader keeps every value as text, so that classes named no or 007 stay so. A
+    config wants ``yaml.SafeLoader``.
+    """
+    return parse_yaml(read_text(file), file, loader)
+
+
+def parse_yaml(text: str, source: Path | str, loader: Any = yaml.SafeLoader) -> Any:
+    """Parse YAML. ``source`` is the file or the option that an error names."""
+    depth = 0
     try:
         for event in yaml.parse(text, yaml.BaseLoader):
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
-            _check_depth(depth, file)
-        return yaml.load(text, yaml.BaseLoader)
+            check_depth(depth, source)
+        return yaml.load(text, loader)
     except yaml.YAMLError as error:
-        raise InputError(f"{file} is not valid YAML: {error}") from error
+        raise InputError(f"{source} is not valid YAML: {error}") from error
 
 
-def _check_depth(depth: int, file: Path) -> None:
+def check_depth(depth: int, source: Path | str) -> None:
+    """Raise if a document nests past the limit."""
     if depth > MAX_NESTING:
-        raise InputError(f"{file} nests past the limit of {MAX_NESTING} levels.")
+        raise InputError(f"{source} nests past the limit of {MAX_NESTING} levels.")
