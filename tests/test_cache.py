@@ -8,8 +8,8 @@ import pytest
 
 from lightning_debias.data import cache, read_labels
 from lightning_debias.data.cache import Parsed, cached
-from lightning_debias.data.notes import announce, collecting
 from lightning_debias.data.readers import coco_json
+from lightning_debias.runtime.notes import announce, collecting
 from tests import layouts
 from tests.layouts import contents, put, truth
 

@@ -12,12 +12,16 @@ from typing import NamedTuple
 import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
+from platformdirs import user_cache_path
 
-from lightning_debias.data.notes import announce, collecting
+from lightning_debias.errors import InputError
+from lightning_debias.files.text import current_decoding
+from lightning_debias.files.writing import replacing
+from lightning_debias.runtime.notes import announce, collecting
 
 Targets = NDArray[np.int8]
 
-_LAYOUT = 1  # Raise it whenever a reader would give another result for the same files.
+_LAYOUT = 2  # Raise it whenever a reader would give another result for the same files.
 _MANY_FILES, _MANY_BYTES = 200, 1 << 20  # Anything smaller is parsed in a moment.
 
 
@@ -39,9 +43,8 @@ class Parsed(NamedTuple):
 
 def cache_folder() -> Path:
     """Return where the entries are kept."""
-    if own := os.environ.get("LIGHTNING_DEBIAS_CACHE"):
-        return Path(own).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightning_debias"
+    chosen = os.environ.get("LIGHTNING_DEBIAS_CACHE")
+    return Path(chosen).expanduser() if chosen else user_cache_path("lightning_debias", False)
 
 
 def cached(job: str, files: Sequence[Path], parse: Callable[[], Parsed]) -> Parsed:
@@ -81,7 +84,7 @@ def cached(job: str, files: Sequence[Path], parse: Callable[[], Parsed]) -> Pars
 
 def _state(files: Sequence[Path]) -> tuple[str, int]:
     """Return a digest that changes with any of the files, and their total size."""
-    digest, size = hashlib.sha256(str(_LAYOUT).encode()), 0
+    digest, size = hashlib.sha256(f"{_LAYOUT} {current_decoding().encoding}".encode()), 0
     for file in files:
         digest.update(os.fsencode(file))
         with suppress(OSError):  # The parser reports it.
@@ -105,10 +108,8 @@ def _load(entry: Path, state: str) -> tuple[Parsed, list[str]] | None:
 
 def _store(entry: Path, state: str, parsed: Parsed, notes: list[str]) -> None:
     text = json.dumps([state, parsed.names, parsed.classes, parsed.ids, notes]).encode()
-    draft = entry.with_suffix(".part")  # Only the lock's holder writes it.
     try:
-        with draft.open("wb") as file:
+        with replacing(entry) as draft, draft.open("wb") as file:
             np.savez(file, text=np.frombuffer(text, np.uint8), targets=parsed.targets)
-        draft.replace(entry)
-    except OSError as error:
-        announce(f"Labels are not cached in {entry.parent}: {error.strerror}.")
+    except InputError as error:
+        announce(f"Labels are not cached. {error}")

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Subset
 
 from lightning_debias.bias.labels import checked_classes
-from lightning_debias.data.notes import announce
 from lightning_debias.data.photos.decoding import as_rgb, load_photo
 from lightning_debias.data.readers.split_names import split_name
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError
+from lightning_debias.runtime.notes import announce
 from lightning_debias.runtime.progress import tracked
 
 

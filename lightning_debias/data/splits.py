@@ -8,13 +8,13 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_debias.bias.labels import checked_classes
 from lightning_debias.data.checks import readable
-from lightning_debias.data.notes import announce
 from lightning_debias.data.readers import LabelSource
 from lightning_debias.data.readers.split_names import split_name
 from lightning_debias.data.skew import Skew
 from lightning_debias.data.sources import MemorySource
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError, check_choice, check_fraction, some
+from lightning_debias.runtime.notes import announce
 
 _DEFAULT_VAL_FRACTION = 0.1
 

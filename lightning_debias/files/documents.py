@@ -1,29 +1,28 @@
-"""JSON and YAML files, within a limit on their nesting."""
+"""JSON, YAML and XML files, within a limit on their nesting."""
 
 import itertools
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+from xml.etree import ElementTree
 
-import numpy as np
 import yaml
 
 from lightning_debias.errors import InputError
 from lightning_debias.files.text import read_text
 from lightning_debias.runtime.progress import progress_bar
 
+T = TypeVar("T")
+
 MAX_NESTING = 100
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
-_STEP = np.zeros(256, np.int8)
-_STEP[list(b"[{")], _STEP[list(b"]}")] = 1, -1
-_CHUNK, _SLOW_BYTES = 1 << 22, 20 << 20
+_CONTAINERS = (dict, list, ElementTree.Element)
+_SLOW_BYTES = 20 << 20
 
 
 def load_json(file: Path, slim: Callable[[dict[str, Any]], Any] = dict) -> Any:
     """Parse a JSON file. ``slim`` replaces each object as soon as it is read, to save memory."""
     text = read_text(file)
-    check_json_nesting(text, file)
     with progress_bar(f"Reading {file.name}", shown=len(text) > _SLOW_BYTES) as bar:
         counter, total = itertools.count(), text.count("{")
 
@@ -32,24 +31,13 @@ def load_json(file: Path, slim: Callable[[dict[str, Any]], Any] = dict) -> Any:
                 bar.update(bar.task_ids[0], completed=done, total=total)
             return slim(record)
 
-        try:
-            return json.loads(text, object_hook=hook)
-        except ValueError as error:
-            raise InputError(f"{file}: the JSON is damaged or cut short ({error}).") from error
+        return parse_json(text, file, hook)
 
 
-def check_json_nesting(text: str, file: Path) -> None:
-    """Raise if JSON nests too deeply, before a parser recurses into it."""
-    if "\\" in text:
-        text = text.replace("\\\\", "").replace('\\"', "")
-    depth = quotes = 0
-    for start in range(0, len(text), _CHUNK):
-        chunk = text[start : start + _CHUNK].encode().translate(None, _NOT_STRUCTURE)
-        if len(marks := np.frombuffer(chunk, np.uint8)):
-            opened = quotes + np.cumsum(marks == ord('"'))
-            depths = depth + np.cumsum(_STEP[marks] * (opened % 2 == 0))
-            check_depth(int(depths.max()), file)
-            depth, quotes = depths[-1], opened[-1]
+def parse_json(text: str, source: Path | str, hook: Callable[..., Any] | None = None) -> Any:
+    """Parse JSON. ``source`` is the file, line or option that an error names."""
+    damaged = f"{source}: the JSON is damaged or cut short"
+    return _parsed(lambda: json.loads(text, object_hook=hook), source, damaged)
 
 
 def load_yaml(file: Path, loader: Any = yaml.BaseLoader) -> Any:
@@ -63,18 +51,35 @@ def load_yaml(file: Path, loader: Any = yaml.BaseLoader) -> Any:
 
 def parse_yaml(text: str, source: Path | str, loader: Any = yaml.SafeLoader) -> Any:
     """Parse YAML. ``source`` is the file or the option that an error names."""
-    depth = 0
+    return _parsed(lambda: yaml.load(text, loader), source, f"{source} is not valid YAML")
+
+
+def load_xml(file: Path) -> ElementTree.Element:
+    """Parse an XML file, unless it declares entities, which can expand without bound."""
+    text = read_text(file).lstrip()
+    if "<!ENTITY" in text:
+        raise InputError(f"{file} declares XML entities, which label files never do.")
+    damaged = f"{file}: the XML is damaged or cut short"
+    return _parsed(lambda: ElementTree.fromstring(text), file, damaged)
+
+
+def _parsed(parse: Callable[[], T], source: Path | str, damaged: str) -> T:
+    too_deep = f"{source} nests past the limit of {MAX_NESTING} levels."
     try:
-        for event in yaml.parse(text, yaml.BaseLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            check_depth(depth, source)
-        return yaml.load(text, loader)
-    except yaml.YAMLError as error:
-        raise InputError(f"{source} is not valid YAML: {error}") from error
-
-
-def check_depth(depth: int, source: Path | str) -> None:
-    """Raise if a document nests past the limit."""
-    if depth > MAX_NESTING:
-        raise InputError(f"{source} nests past the limit of {MAX_NESTING} levels.")
+        document = parse()
+    except RecursionError:
+        raise InputError(too_deep) from None
+    except (ValueError, yaml.YAMLError, ElementTree.ParseError) as error:
+        raise InputError(f"{damaged} ({error}).") from error
+    level: Any = [[document]]
+    for _ in range(MAX_NESTING + 1):
+        # By identity, because YAML's aliases can repeat one part any number of times.
+        level = {
+            id(child): child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, _CONTAINERS)
+        }.values()
+        if not level:
+            return document
+    raise InputError(too_deep)

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
 from lightning_debias.errors import InputError
+from lightning_debias.files.folders import walk_files
 
 MAX_PIXELS = 170_000_000
 
@@ -31,13 +32,7 @@ def find_photos(folder: Path) -> list[Path]:
     """Return the photos in a folder and below it, sorted, without hidden files and folders."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder.")
-    photos = sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in _SUFFIXES
-        and not path.is_dir()
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
+    photos = sorted(path for path in walk_files(folder) if path.suffix.lower() in _SUFFIXES)
     if not photos:
         raise InputError(f"Found no photos in {folder} ({', '.join(sorted(_SUFFIXES))}).")
     return photos

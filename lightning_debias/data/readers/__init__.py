@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lightning_debias.data.notes import announce
 from lightning_debias.data.readers import (
     awa,
     coco,
@@ -19,11 +18,14 @@ from lightning_debias.data.readers import (
     voc_xml,
     yolo,
 )
-from lightning_debias.data.readers.base import Found, collector_paused
+from lightning_debias.data.readers.base import Box, Found, collector_paused
 from lightning_debias.data.readers.options import Format, ReadOptions
+from lightning_debias.data.readers.shapes import clipped
 from lightning_debias.data.readers.split_names import split_name
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError, some
+from lightning_debias.runtime.notes import announce
+from lightning_debias.runtime.progress import tracked
 
 _READERS: dict[Format, Callable[[Path, ReadOptions], Found | None]] = {
     "coco_maps": coco_maps.find,
@@ -54,6 +56,7 @@ class LabelSource:
         self.coco_files = self._found.coco_files
         self._pattern = options.group_pattern
         self._tables: dict[str, LabelTable] = {}
+        self._boxes: dict[str, dict[Path, list[Box]] | None] = {}
 
     def check_split(self, split: str) -> None:
         """Raise unless the data set has labels for ``split``."""
@@ -77,6 +80,22 @@ class LabelSource:
             return _grouped(self._found.whole(), self._pattern).without_repeats()
         return LabelTable.joined([self.read(split) for split in self.splits]).without_repeats()
 
+    @collector_paused()
+    def boxes(self, split: str) -> dict[Path, list[Box]] | None:
+        """Return the boxes in each of a split's photos, or None if it has none at all.
+
+        A box is a class's name, then left, top, right and bottom as fractions of the upright
+        photo. A polygon gives the box round it.
+        """
+        table = self.read(split)
+        if split not in self._boxes and (read := self._found.boxes.get(split)):
+            rows = tracked(read(table.paths), len(table), f"Reading the {split} boxes")
+            classes, found = set(table.classes), {path: list[Box]() for path in table.paths}
+            for path, boxes in zip(table.paths, rows, strict=True):
+                found[path] += [box for box in clipped(boxes) if box[0] in classes]
+            self._boxes[split] = found if any(found.values()) else None
+        return self._boxes.get(split)
+
 
 def _recognise(path: Path, options: ReadOptions) -> tuple[Format, Found]:
     if not path.exists():
@@ -89,6 +108,8 @@ def _recognise(path: Path, options: ReadOptions) -> tuple[Format, Found]:
     for name in [options.format] if options.format else _READERS:
         if name == "coco" and "coco_maps" in matches:
             continue  # The maps' reader joins them to the JSON.
+        if name == "yolo" and "awa" in matches:
+            continue  # AwA has a classes.txt too, and the rows of its matrix look like polygons.
         if name == "table" and matches:
             if path.is_dir() and (tables := sheets.label_files(path)):
                 announce(f"{some(tables, 3)} is not read. To read it, give it as the root.")

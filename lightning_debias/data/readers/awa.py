@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
-from lightning_debias.data.notes import announce
 from lightning_debias.data.photos.decoding import photo_stem
 from lightning_debias.data.readers.base import Found, find_files
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError, some
 from lightning_debias.files.text import read_lines
+from lightning_debias.runtime.notes import announce
 
 _MATRIX = "predicate-matrix-binary.txt"
 

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
@@ -12,12 +13,16 @@ import numpy as np
 import torch
 
 from lightning_debias.data.cache import Parsed, Targets
-from lightning_debias.data.notes import announce
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError
+from lightning_debias.files.folders import distinct_folders, walk_files
+from lightning_debias.runtime.notes import announce
 
 K = TypeVar("K")
 Read = Callable[[], LabelTable]
+Box = tuple[str, float, float, float, float]
+"""A class's name, then left, top, right and bottom as fractions of the upright photo."""
+ReadBoxes = Callable[[Sequence[Path]], Iterable[list[Box]]]
 
 MAX_LABELS = 2_000_000_000
 """The most photos times classes in one table."""
@@ -31,11 +36,13 @@ class Found:
         splits: The function that reads each labelled split. All give the same classes.
         whole: Reads every photo in the files' order, where that is not split after split.
         coco_files: The files with each split's outlines. The first lists its photos, in order.
+        boxes: For each split, the function from its photos to the boxes in each.
     """
 
     splits: Mapping[str, Read]
     whole: Read | None = None
     coco_files: Mapping[str, Sequence[Path]] = field(default_factory=dict)
+    boxes: Mapping[str, ReadBoxes] = field(default_factory=dict)
 
     @classmethod
     def of_rows(cls, read: Read, rows: Mapping[str, Callable[[], Sequence[int]]]) -> "Found":
@@ -81,11 +88,18 @@ def collector_paused() -> Iterator[None]:
 
 def find_files(folder: Path, *patterns: str) -> list[Path]:
     """Return the files that match, sorted, without hidden ones such as macOS's ``._`` copies."""
-    found = {file for pattern in patterns for file in folder.glob(pattern)}
+    found: set[Path] = set()
+    for pattern in patterns:
+        if pattern.startswith("**/"):  # glob would pass over linked folders.
+            found.update(file for file in walk_files(folder) if fnmatch(file.name, pattern[3:]))
+        else:
+            found.update(folder.glob(pattern))
+    homes = set(distinct_folders(sorted({file.parent for file in found})))
     return sorted(
         file
         for file in found
         if not any(p.startswith((".", "~$", "__MACOSX")) for p in file.relative_to(folder).parts)
+        and file.parent in homes
         and file.is_file()
     )
 

@@ -10,15 +10,15 @@ from pathlib import Path
 import numpy as np
 
 from lightning_debias.data.cache import Parsed
-from lightning_debias.data.notes import announce
 from lightning_debias.data.readers.base import Found, as_table, find_files
-from lightning_debias.data.readers.coco_json import parse_coco
+from lightning_debias.data.readers.coco_json import coco_boxes, parse_coco
 from lightning_debias.data.readers.locate import locate
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.readers.split_names import files_by_split, split_name, split_of
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError
 from lightning_debias.files.text import check_size, read_text
+from lightning_debias.runtime.notes import announce
 
 _RELEASE = re.compile(r"(instances|stuff)_([a-z]+)(\d{4})\.json")
 _PLACES = ("*.json", "annotations/*.json", "*/*.json", "*/annotations/*.json")
@@ -117,7 +117,9 @@ def _found(files: dict[str, Path], options: ReadOptions, stuff: list[Path]) -> F
     # COCO's own splits have the same classes, so one can be read without the slow other.
     published = all(_RELEASE.fullmatch(file.name) and _is_large(file) for file in files.values())
     found = Found(splits) if published else Found.united(splits)
-    return replace(found, coco_files={name: [file, *stuff] for name, file in files.items()})
+    outlines = {name: [file, *stuff] for name, file in files.items()}
+    boxes = {name: partial(coco_boxes, outlines[name]) for name in files}
+    return replace(found, coco_files=outlines, boxes=boxes)
 
 
 def _is_large(file: Path) -> bool:

@@ -2,17 +2,20 @@
 
 import contextlib
 import io
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from pycocotools import mask as rle
 from pycocotools.coco import COCO
 
 from lightning_debias.data.cache import Parsed, cached
-from lightning_debias.data.notes import announce
-from lightning_debias.data.readers.base import blank_targets
+from lightning_debias.data.readers.base import Box, blank_targets
+from lightning_debias.data.readers.shapes import bounds, in_fractions
 from lightning_debias.errors import InputError, some
 from lightning_debias.files.documents import load_json
+from lightning_debias.runtime.notes import announce
 
 _GEOMETRY = ("segmentation", "bbox", "keypoints")  # Most of the file, and of no use here.
 
@@ -20,6 +23,45 @@ _GEOMETRY = ("segmentation", "bbox", "keypoints")  # Most of the file, and of no
 def parse_coco(file: Path) -> Parsed:
     """Return the photos in the file's order, and the classes in the order of their ids."""
     return cached("coco", [file], lambda: _parse(file))
+
+
+def coco_boxes(files: Sequence[Path], photos: Sequence[Path]) -> Iterator[list[Box]]:
+    """Yield the boxes of each of the first file's ``photos``. Other files add theirs by id."""
+    boxes: dict[Any, list[Box]] = defaultdict(list)
+    try:
+        for file in reversed(files):
+            content = load_json(file, _with_box_alone)
+            names = {plain_id(c["id"]): str(c["name"]).strip() for c in content["categories"]}
+            for record in content["annotations"]:
+                if record.get("bbox"):
+                    left, top, width, height = map(float, record["bbox"][:4])
+                    box = (
+                        names[plain_id(record["category_id"])],
+                        left,
+                        top,
+                        left + width,
+                        top + height,
+                    )
+                    boxes[plain_id(record["image_id"])].append(box)
+        sizes = [
+            (float(i.get("width") or 0), float(i.get("height") or 0)) for i in content["images"]
+        ]
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{file} has a damaged box or size ({error}).") from error
+    for image, size, photo in zip(content["images"], sizes, photos, strict=True):
+        yield in_fractions(boxes[plain_id(image["id"])], size, photo)
+
+
+def _with_box_alone(record: dict[str, Any]) -> dict[str, Any]:
+    if (outline := record.pop("segmentation", None)) and not record.get("bbox"):
+        if isinstance(outline, dict):
+            is_plain = isinstance(outline["counts"], list)
+            code = rle.frPyObjects(outline, *outline["size"]) if is_plain else outline
+            record["bbox"] = rle.toBbox(code).tolist()
+        elif points := [value for polygon in outline for value in polygon]:
+            left, top, right, bottom = bounds(points)
+            record["bbox"] = [left, top, right - left, bottom - top]
+    return record
 
 
 def _parse(file: Path) -> Parsed:

@@ -10,7 +10,6 @@ import numpy as np
 from PIL import Image
 
 from lightning_debias.data.cache import Parsed, cached
-from lightning_debias.data.notes import announce
 from lightning_debias.data.photos.decoding import open_photo
 from lightning_debias.data.readers.base import Found, as_table, blank_targets, tick
 from lightning_debias.data.readers.coco import joined, releases
@@ -20,6 +19,7 @@ from lightning_debias.data.readers.locate import locate
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError
+from lightning_debias.runtime.notes import announce
 from lightning_debias.runtime.progress import tracked
 
 _FOLDER = re.compile(r"(?:stuff_)?(train|val)2017(_pixelmaps)?")

@@ -8,11 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
-from lightning_debias.data.notes import announce
 from lightning_debias.data.photos.decoding import photo_stem
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.readers.split_names import path_splits
 from lightning_debias.errors import InputError, some
+from lightning_debias.files.folders import distinct_folders, is_folder
+from lightning_debias.runtime.notes import announce
 
 _SAMPLE, _DEPTH, _FOLDERS = 64, 3, 5000
 
@@ -44,8 +45,8 @@ def locate(
     home = next(filter(Path.is_dir, usual), usual[0])
     # Splits often have a 1.jpg each, so a folder named for this one comes before a general one.
     near = _folders_below(root, depth=2) if split else ()
-    own = [folder for folder in near if path_splits(folder.relative_to(root)) == {split}]
-    usual = [usual[0], *(own if len(own) < 5 else []), *usual[1:]]
+    named = distinct_folders(f for f in near if path_splits(f.relative_to(root)) == {split})
+    usual = [usual[0], *(named if len(named) < 5 else []), *usual[1:]]
     names = [name.replace("\\", "/") for name in names]
     sample, listings = names[:: len(names) // _SAMPLE + 1], _Listings(ending)
     unplaced = (home / (name + ending) for name in names)
@@ -58,11 +59,11 @@ def locate(
     rules = [(folder, cut) for cut in cuts for folder in usual]
     folder, cut = max(rules, key=lambda rule: hits(*rule))
     if not hits(folder, cut):
-        below = [
+        below = distinct_folders(
             below
             for below in _folders_below(root)
             if not split or path_splits(below.relative_to(root)) <= {split}
-        ]
+        )
         counts = {(folder, cut): hits(folder, cut) for cut in cuts for folder in below}
         best = [rule for rule, count in counts.items() if 2 * count > len(sample)]
         if not best:
@@ -135,7 +136,8 @@ def _folders_below(root: Path, depth: int = _DEPTH) -> Iterator[Path]:
         yield folder
         if level < depth:
             with suppress(OSError), os.scandir(folder) as entries:
-                inner = sorted(e.name for e in entries if e.is_dir() and e.name[0] not in "._")
+                visible = (entry for entry in entries if entry.name[0] not in "._")
+                inner = sorted(entry.name for entry in visible if is_folder(entry))
                 queue.extend((folder / name, level + 1) for name in inner)
 
 

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from lightning_debias.data.cache import Parsed, Targets, cached
-from lightning_debias.data.notes import announce
 from lightning_debias.data.readers.base import Found, as_table, blank_targets, find_files
 from lightning_debias.data.readers.locate import locate
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError
 from lightning_debias.files.text import read_lines, read_text
+from lightning_debias.runtime.notes import announce
 from lightning_debias.runtime.progress import tracked
 
 _CLASSES = "Concepts81.txt"

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from lightning_debias.data.notes import announce
 from lightning_debias.errors import InputError, some
+from lightning_debias.runtime.notes import announce
 
 _SPLIT_WORDS = {
     "train": "train training trn",

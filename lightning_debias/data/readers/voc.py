@@ -1,15 +1,17 @@
 """PASCAL VOC's class lists: ``ImageSets/Main/<class>_<split>.txt`` beside ``JPEGImages``."""
 
 import re
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
 import torch
 
 from lightning_debias.data.photos.decoding import photo_stem
-from lightning_debias.data.readers.base import Found, find_files
+from lightning_debias.data.readers.base import Box, Found, find_files
 from lightning_debias.data.readers.locate import locate
 from lightning_debias.data.readers.options import ReadOptions
+from lightning_debias.data.readers.voc_objects import voc_boxes
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError, some
 from lightning_debias.files.text import read_lines, read_text
@@ -33,7 +35,12 @@ def find(path: Path, options: ReadOptions) -> Found | None:
         # VOC2012 withholds its test labels by writing 0 throughout; that is not "difficult".
         if split != "test" or any(any(_read_list(file).values()) for file in files.values())
     }
-    return Found(splits) if splits else None
+    boxes = dict.fromkeys(splits, partial(_boxes, release / "Annotations", options))
+    return Found(splits, boxes=boxes) if splits else None
+
+
+def _boxes(folder: Path, options: ReadOptions, photos: Sequence[Path]) -> Iterator[list[Box]]:
+    return voc_boxes([folder / f"{photo_stem(p.name)}.xml" for p in photos], options, photos)
 
 
 def find_release(path: Path, options: ReadOptions) -> Path | None:

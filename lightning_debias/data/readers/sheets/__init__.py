@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from lightning_debias.data.cache import Targets
-from lightning_debias.data.notes import announce
 from lightning_debias.data.readers.base import Found, find_files
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.readers.sheets import headers
@@ -29,6 +28,7 @@ from lightning_debias.data.readers.split_names import files_by_split, folder_spl
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError, some
 from lightning_debias.files.writing import unescape
+from lightning_debias.runtime.notes import announce
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
 

@@ -5,12 +5,12 @@ from collections import defaultdict
 from itertools import accumulate
 from pathlib import Path
 
-from lightning_debias.data.notes import announce
 from lightning_debias.data.readers.locate import locate
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.readers.sheets.cells import Sheet
 from lightning_debias.data.readers.sheets.roles import image_column
 from lightning_debias.errors import InputError, some
+from lightning_debias.runtime.notes import announce
 
 LABEL_FOLDERS = ("annotations", "labels", "anno", "metadata")
 

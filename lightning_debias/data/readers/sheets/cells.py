@@ -12,13 +12,13 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
-from lightning_debias.data.notes import announce
 from lightning_debias.data.photos.decoding import photo_stem
 from lightning_debias.data.readers.sheets.headers import IMAGE, LABELS, plain
 from lightning_debias.errors import InputError, some
-from lightning_debias.files.documents import check_json_nesting, load_json
+from lightning_debias.files.documents import load_json, parse_json
 from lightning_debias.files.text import read_text
 from lightning_debias.files.writing import unescape
+from lightning_debias.runtime.notes import announce
 
 _DELIMITERS = "\t,;| "  # In order of preference. The last stands for any run of spaces.
 _FOOTERS = ("total", "totals", "sum", "grandtotal")
@@ -154,13 +154,9 @@ def _name(cell: str) -> str:
 
 
 def _json_lines(file: Path, text: str) -> Iterator[tuple[int, Any]]:
-    check_json_nesting(text, file)
     for number, line in enumerate(io.StringIO(text, newline=None), start=1):
-        try:
-            if line.strip():
-                yield number, json.loads(line)
-        except ValueError as error:
-            raise InputError(f"{file}, line {number}: the JSON is damaged ({error}).") from error
+        if line.strip():
+            yield number, parse_json(line, f"{file}, line {number}")
 
 
 def _from_records(file: Path, records: list[tuple[int, Any]]) -> Sheet:

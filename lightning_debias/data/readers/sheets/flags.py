@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from lightning_debias.data.cache import Targets
-from lightning_debias.data.notes import announce
 from lightning_debias.data.readers.base import blank_targets
 from lightning_debias.data.readers.options import Meaning, ReadOptions
 from lightning_debias.errors import InputError
+from lightning_debias.runtime.notes import announce
 
 NO, YES, _UNKNOWN, _MINUS_ONE, BLANK = range(5)
 _WORDS = {

@@ -11,12 +11,12 @@ from typing import Literal
 import numpy as np
 
 from lightning_debias.data.cache import Targets
-from lightning_debias.data.notes import announce
 from lightning_debias.data.readers.base import blank_targets, tick
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.errors import InputError, some
 from lightning_debias.files.documents import MAX_NESTING
 from lightning_debias.files.writing import unescape
+from lightning_debias.runtime.notes import announce
 
 _NO_LABEL = (
     *("no finding", "no findings", "none", "no label", "no labels", "-"),

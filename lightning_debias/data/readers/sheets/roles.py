@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from lightning_debias.data.notes import announce
 from lightning_debias.data.photos.decoding import photo_stem
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.readers.sheets import headers
@@ -11,6 +10,7 @@ from lightning_debias.data.readers.sheets.flags import flag_share
 from lightning_debias.data.readers.sheets.headers import is_bookkeeping, plain
 from lightning_debias.data.readers.split_names import SPLIT_NAMES
 from lightning_debias.errors import InputError, some, suggest
+from lightning_debias.runtime.notes import announce
 
 Columns = dict[str, list[str]]
 
