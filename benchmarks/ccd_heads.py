@@ -14,7 +14,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from lightning_debias.checkpoints.checkpoint import Record, read_checkpoint
+from lightning_debias.checkpoints.checkpoint import Checkpoint
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 GRID = list(itertools.product([1e-3, 3e-3], [1, 3, 10]))  # (lr, head_lr_factor)
@@ -55,7 +55,7 @@ def run(folder: Path, root: str, options: list[str], rates: tuple[float, int]) -
             subprocess.run(command, stdout=output, stderr=subprocess.STDOUT, check=True)
         finished.touch()
     last = max(folder.rglob("last.ckpt"), key=lambda path: path.stat().st_mtime)
-    scores = Record.of(read_checkpoint(last)).scores
+    scores = Checkpoint.read(last).record.scores
     figures = {name: 100 * scores[name] for name in ("mAP", "CF1", "OF1")}
     print(folder.name, *(f"{name} {value:.1f}" for name, value in figures.items()), flush=True)
     return figures

@@ -12,8 +12,8 @@ _PACKAGE = "lightning_debias."
 # Each old module, and those that now hold its names. The modules in a folder follow the folder.
 _MOVED: dict[str, tuple[str, ...]] = {
     "callbacks.access": ("network.access",),
-    "callbacks.base": ("callbacks.tap.stage_callback",),
-    "callbacks.checkpoint_io": ("checkpoints.atomic_io",),
+    "callbacks.base": ("training.stage_callback",),
+    "callbacks.checkpoint_io": ("checkpoints.tensor_files",),
     "callbacks.discovery": ("callbacks.observers.discovery",),
     "callbacks.ema": ("training.ema",),
     "callbacks.method": ("callbacks.tap.method",),

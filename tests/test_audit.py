@@ -237,14 +237,14 @@ def test_the_share_of_a_map_on_each_region(scenes, monkeypatch):
     both = [image for image in range(21) if (image, 1) in boxes and (image, 5) in boxes]
     queue = iter(both)
 
-    def lit(model, images, column, is_object):
+    def lit(model, images, *_):
         maps = torch.zeros(len(images), 64, 64)
         for own in maps:
             x, y, width, height = boxes[next(queue), 1]
             own[y : y + height, x : x + width] = 1
         return {"CAM": maps}
 
-    monkeypatch.setattr("lightning_debias.workflows.auditing.from_files.evidence_maps", lit)
+    monkeypatch.setattr("lightning_debias.network.network.evidence_maps", lit)
     options = {"pairs": [("ring", "square")], "examples": 0, "resamples": 1}
     result = audit_files("out", save(make_model(image_size=64)), labels=scenes, **options)
     areas = [np.mean([boxes[image, key][2] ** 2 / 64**2 for image in both]) for key in (5, 1)]

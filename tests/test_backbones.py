@@ -7,6 +7,7 @@ import torch
 from lightning_debias import CCDHead, InputError, load_model
 from lightning_debias.callbacks import ConfounderSnapshot
 from lightning_debias.network.backbone import Backbone
+from lightning_debias.network.saliency import evidence_maps
 from tests.helpers import logits_of, make_data, make_model, make_trainer, save
 
 VIT = {"embed_dim": 24, "depth": 2, "num_heads": 2}
@@ -124,3 +125,45 @@ def test_max_pooling_is_refused_where_the_map_is_narrower():
 def test_bad_settings(options, message):
     with pytest.raises(InputError, match=message):
         Backbone(**options)
+
+
+OBLONG = [
+    ("vit_tiny_patch16_224", VIT | {"img_size": (32, 128)}, (32, 128)),  # 16 patches, not 4 x 4.
+    ("vit_tiny_patch16_224", VIT | {"img_size": 64, "dynamic_img_size": True}, (128, 32)),
+    ("swin_tiny_patch4_window7_224", SWIN | {"img_size": (64, 128)}, (64, 128)),
+    ("test_convnext", {}, (64, 128)),
+]
+
+
+@pytest.mark.parametrize(("name", "args", "shape"), OBLONG)
+def test_the_maps_of_an_oblong_photo_keep_its_layout(name, args, shape):
+    model, images = make_model(name, backbone_args=args).eval(), torch.randn(2, 3, *shape)
+    _, (expected,) = model.backbone.network.forward_intermediates(images, indices=1, norm=True)
+    found = model.backbone.as_map(model.backbone(images)[1])
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    foreign = timm.create_model(name, num_classes=6, **args).eval()
+    for network in (model, foreign):
+        (heat,) = evidence_maps(network, images, 1).values()
+        assert heat.shape == (2, *expected.shape[2:])
+    if "swin" in name:
+        cam = torch.einsum("d,bdhw->bhw", model.head.weight[1], expected)
+        torch.testing.assert_close(
+            evidence_maps(model, images, 1)["CAM"], cam, atol=1e-4, rtol=1e-3
+        )
+
+
+@pytest.mark.parametrize("name", ["caformer_s18", "pit_ti_224", "rdnet_tiny"])
+def test_a_network_without_timms_groups_can_be_frozen(name):
+    with torch.device("meta"):
+        learning = [
+            [p.requires_grad for p in Backbone(name, frozen_stages=count).parameters()]
+            for count in (1, 2, -1)
+        ]
+    assert len(learning[0]) > sum(learning[0]) > sum(learning[1]) > sum(learning[2]) == 0
+    assert learning[1] == sorted(learning[1])
+
+
+def test_a_network_without_one_map_is_refused_by_name():
+    backbone = Backbone("crossvit_tiny_240").eval()
+    with pytest.raises(InputError, match="crossvit_tiny_240 has no feature map"):
+        backbone.as_map(backbone(torch.randn(1, 3, 240, 240))[1])

@@ -7,9 +7,9 @@ from torchvision.models import VisionTransformer
 
 from lightning_debias import InputError
 from lightning_debias.callbacks import CAMRegularizer
-from lightning_debias.callbacks.tap.feature_maps import as_positions
 from lightning_debias.data.scenes import PLANTED_PAIRS
 from lightning_debias.network.access import watch_calls
+from lightning_debias.network.layout import as_map
 from tests.foreign import OwnFocal
 from tests.helpers import make_data, make_model, make_trainer
 from tests.method_runs import build, callback, weights
@@ -33,19 +33,18 @@ def test_layouts_agree_with_timms_own_maps(name, options, layer):
     images = torch.randn(2, 3, *[options.get("img_size", 64)] * 2)
     with watch_calls(net.get_submodule(layer)) as calls:
         net(images)
-    positions = as_positions(
-        calls[0].output, net.get_submodule(layer), net, layer, net.num_features
-    )
+    found = as_map(calls[0].output, net.get_submodule(layer), net, images.shape[2:], None)
     (expected,) = net.forward_intermediates(images, indices=1, norm=True, intermediates_only=True)
-    torch.testing.assert_close(positions, expected.flatten(2))
+    torch.testing.assert_close(found, expected)
 
 
 def test_a_class_token_is_found_without_timms_help():
     net = VisionTransformer(32, 8, num_layers=1, num_heads=1, hidden_dim=6, mlp_dim=6)
     tokens = torch.randn(2, 17, 6)
-    assert as_positions(tokens, net.encoder, net, "encoder", 6).equal(tokens[:, 1:].transpose(1, 2))
+    found = as_map(tokens, net.encoder, net, (32, 32), 6)
+    assert found.equal(tokens[:, 1:].transpose(1, 2).unflatten(2, (4, 4)))
     with pytest.raises(InputError, match="num_prefix_tokens"):
-        as_positions(tokens[:, :13], net.encoder, net, "encoder", 6)
+        as_map(tokens[:, :13], net.encoder, net, (32, 32), 6)
 
 
 @pytest.mark.parametrize("backbone", ["test_resnet", "test_convnext", "test_vit"])

@@ -52,7 +52,7 @@ def test_a_failure_keeps_the_earlier_file(checkpoint, monkeypatch, tmp_path):
     Path("scores.csv").write_text("earlier")
     monkeypatch.setattr("lightning_debias.MultiLabelClassifier.forward", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        predict(checkpoint, "photos", "scores.csv")
+        predict(checkpoint, "photos", "scores.csv", overwrite=True)
     assert [path.read_text() for path in tmp_path.glob("*scores*")] == ["earlier"]
 
 

@@ -108,7 +108,7 @@ def test_no_image_is_kept():
 
 @pytest.mark.parametrize(
     ("classifier", "message"),
-    [(None, "Likely: '1'"), ("0", "is Dropout"), ("fc", "no layer named")],
+    [(None, "Likely: '1'"), ("0", "not a Dropout"), ("fc", "no layer named")],
 )
 def test_the_wrong_layer(classifier, message):
     with pytest.raises(InputError, match=message):

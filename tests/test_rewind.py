@@ -96,7 +96,8 @@ def test_mistakes(options, message):
 def test_the_recommended_overlay_after_a_resumed_run(scenes, capsys, monkeypatch):
     # Tiny runs are too noisy to say which candidate wins, so the last one is made to.
     monkeypatch.setattr(
-        "lightning_debias.workflows.refitting.best_start", lambda _, others, __: [*others][-1]
+        "lightning_debias.workflows.refitting.selection.best_start",
+        lambda _, others, *__: [*others][-1],
     )
     torch.save(start := timm.create_model("test_resnet").state_dict(), "start.pth")
     command = f"fit --data.root {scenes} --data.image_size 32 --model.backbone test_resnet {QUIET}"

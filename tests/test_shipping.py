@@ -91,7 +91,8 @@ def test_exports_give_the_checkpoints_scores_in_another_process(tmp_path):
             torch.testing.assert_close(
                 torch.tensor(scores), expected[name][: len(scores)], atol=1e-4, rtol=0
             )
-    with pytest.raises(InputError, match="is in use"):
+    Path("exports/ccd/config.json").write_text("{}")
+    with pytest.raises(InputError, match=r"config\.json is not as"):
         export("model.ckpt", "exports/ccd")
 
 
@@ -113,8 +114,8 @@ def test_given_thresholds():
     assert load_model("given.ckpt").thresholds == [0.1, 0.9]
     assert set_thresholds("given.ckpt", "one.ckpt", {"b": 0.7}) == {"a": 0.1, "b": 0.7}
     assert load_model(checkpoint).thresholds == [0.5, 0.5]
-    with pytest.raises(InputError, match="exists"):
-        set_thresholds(checkpoint, "given.ckpt", 0.3)
+    with pytest.raises(InputError, match="would destroy an input"):
+        set_thresholds("given.ckpt", "given.ckpt", 0.3)
     with pytest.raises(InputError, match=r"Give --data\.root"):
         set_thresholds(checkpoint, "new.ckpt")
 

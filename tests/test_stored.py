@@ -34,7 +34,14 @@ def assert_gives_stored_logits(path, stored_as):
 @pytest.mark.usefixtures("release_0_2")
 class TestRelease02:
     @pytest.mark.parametrize(
-        "path", [f"feature_split/{LAST}", f"cam/{LAST}", f"mid_run/{LAST}", "refitted.ckpt"]
+        "path",
+        [
+            f"feature_split/{LAST}",
+            f"cam/{LAST}",
+            f"mid_run/{LAST}",
+            "refitted.ckpt",
+            "numpy_values.ckpt",
+        ],
     )
     def test_a_checkpoint_gives_the_scores_that_it_gave(self, path):
         assert_gives_stored_logits(path, path)

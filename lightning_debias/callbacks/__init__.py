@@ -10,12 +10,12 @@ from lightning_debias.callbacks.removal import RemoveCooccurImages, RemoveCooccu
 from lightning_debias.callbacks.snapshot import ConfounderSnapshot
 from lightning_debias.callbacks.split_biased import SplitBiased
 from lightning_debias.callbacks.tap.method import DebiasMethod
-from lightning_debias.callbacks.tap.stage_callback import StageCallback
 from lightning_debias.callbacks.tap.step import Step
 from lightning_debias.callbacks.weighting import ClassBalancing, NegativePenalty, WeightedLoss
-from lightning_debias.checkpoints.atomic_io import AtomicCheckpointIO
+from lightning_debias.checkpoints.tensor_files import AtomicCheckpointIO
 from lightning_debias.training.ema import EMA
 from lightning_debias.training.finite import NonFiniteGuard
+from lightning_debias.training.stage_callback import StageCallback
 
 __all__ = [
     "EMA",

@@ -8,13 +8,14 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from lightning_debias.bias.pairs import PairSource
-from lightning_debias.callbacks.tap.feature_maps import as_positions, likely_feature_maps
 from lightning_debias.callbacks.tap.method import DebiasMethod
 from lightning_debias.callbacks.tap.reference import Reference
 from lightning_debias.callbacks.tap.step import Step
 from lightning_debias.errors import InputError, check_at_least, some
 from lightning_debias.network import access
 from lightning_debias.network.access import BatchKey
+from lightning_debias.network.backbone import Backbone
+from lightning_debias.network.layout import as_map
 from lightning_debias.network.maps import class_activation_maps, scale_maps
 from lightning_debias.runtime.distributed import (
     copy_from_rank_zero,
@@ -83,7 +84,7 @@ class CAMRegularizer(DebiasMethod):
         """Find the layers, and rebuild a resumed run's frozen copy."""
         module = trainer.lightning_module
         self._classifier = self.linear_classifier(trainer)
-        likely = likely_feature_maps(module, self.classifier_name(trainer))
+        likely = access.likely_feature_maps(module, self.classifier_name(trainer))
         if self.feature_map is None and not isinstance(module, MultiLabelClassifier):
             raise InputError(
                 f"{self.name} needs the name of the last layer before pooling, as feature_map=."
@@ -175,8 +176,29 @@ class CAMRegularizer(DebiasMethod):
         return self._as_positions(step, calls[0].output)
 
     def _as_positions(self, step: Step, output: Any) -> Tensor:
-        width = self._classifier.in_features
-        return as_positions(output, self._layer, step.module, self._layer_name, width)
+        """Return the layer's output as (B, D, L): D channels at each of L positions."""
+        layer, width = self._layer, self._classifier.in_features
+        try:
+            found = (
+                layer.as_map(output[1])
+                if isinstance(layer, Backbone)
+                else as_map(output, layer, step.module, self._images(step).shape[-2:], width)
+            )
+        except InputError as error:
+            raise InputError(f"feature_map={self._layer_name!r} {error}") from None
+        if found.shape[1] != width:
+            raise InputError(
+                f"feature_map={self._layer_name!r} has {found.shape[1]} channels, but the "
+                f"classifier takes {width} features, so its weights cannot be laid over that map. "
+                "CAM needs the last map of a network that only pools it; MobileNetV3, MobileNetV4 "
+                "and EfficientViT have more layers after pooling."
+            )
+        if found.shape[2:].numel() < 2:
+            raise InputError(
+                f"feature_map={self._layer_name!r} has only one position, so its maps are flat. "
+                "Name a layer from before pooling, or use larger images."
+            )
+        return found.flatten(2)
 
     def _images(self, step: Step) -> Tensor:
         """Return what the network was given, which a step may have augmented or normalised."""

@@ -60,14 +60,19 @@ class AttributeDecorrelation(DebiasMethod):
 
     def prepare(self, trainer: Trainer) -> None:
         """Look up the groups, and what to freeze."""
-        classes, own = self.class_names(trainer), set(self.linear_classifier(trainer).parameters())
+        classes, trained = (
+            self.class_names(trainer),
+            set(self.linear_classifier(trainer).parameters()),
+        )
         membership = torch.zeros(len(self.groups), len(classes))
         for row, group in zip(membership, self.groups, strict=True):
             row[index_classes(group, classes, "A group")] = 1
         self._membership = membership.to(trainer.strategy.root_device)
         if self.freeze:
             module = trainer.lightning_module
-            self._frozen = [parameter for parameter in module.parameters() if parameter not in own]
+            self._frozen = [
+                parameter for parameter in module.parameters() if parameter not in trained
+            ]
             self._norms = [m for m in module.modules() if getattr(m, "track_running_stats", False)]
 
     def penalties(self, step: Step) -> dict[str, Tensor]:

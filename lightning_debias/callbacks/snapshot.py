@@ -8,8 +8,12 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
-from lightning_debias.callbacks.tap.passes import evaluating, training_batches, training_loader
-from lightning_debias.callbacks.tap.stage_callback import StageCallback
+from lightning_debias.callbacks.tap.passes import (
+    evaluating,
+    network_in,
+    training_batches,
+    training_loader,
+)
 from lightning_debias.errors import InputError, some
 from lightning_debias.network.access import (
     BatchKey,
@@ -17,11 +21,11 @@ from lightning_debias.network.access import (
     find_network,
     pick,
     pick_targets,
-    watch_calls,
 )
 from lightning_debias.network.heads import CCDHead
 from lightning_debias.runtime.distributed import copy_from_rank_zero, sum_over_ranks
 from lightning_debias.training.classifier import MultiLabelClassifier
+from lightning_debias.training.stage_callback import StageCallback
 from lightning_debias.training.stages import Stage, forget_best_scores
 
 
@@ -118,21 +122,14 @@ class ConfounderSnapshot(StageCallback):
 
     def _measure(self, trainer: Trainer, head: CCDHead) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Return all ranks' feature sums and image counts by class, and this rank's features."""
-        network = find_network(trainer.lightning_module, self.network)
         sums = torch.zeros_like(head.prototypes, dtype=torch.float32)
-        counts = sums.new_zeros(len(sums))
-        features = []
+        counts, features = sums.new_zeros(len(sums)), []
+        columns = list(map(str, range(len(sums))))
+        network = network_in(trainer, self.network, head, self.head or "CCDHead", columns)
         with evaluating(trainer):
-            for batch in training_batches(trainer):
-                present = (pick_targets(batch, self.targets, len(sums)) > 0.5).float()
-                with watch_calls(head) as calls, trainer.precision_plugin.forward_context():
-                    network(pick(batch, self.inputs, "inputs"))
-                if len(calls) != 1:
-                    raise InputError(
-                        f"The CCDHead ran {len(calls)} times in one forward pass, not once. Name "
-                        "the submodule that maps images to logits with network=."
-                    )
-                x = head.pool(*calls[0].args, **calls[0].kwargs).float()
+            for output in network.run(training_batches(trainer), self.inputs, at_head=True):
+                present = (pick_targets(output.batch, self.targets, len(sums)) > 0.5).float()
+                x = head.pool(*output.head_inputs).float()
                 sums += present.T @ x
                 counts += present.sum(dim=0)
                 if head.keep_mean_logits:

@@ -68,8 +68,8 @@ class SplitBiased(DebiasMethod):
 
     def replace_logits(self, step: Step) -> Tensor:
         """Return the logits of the image's own halves; merged, where its context is unknown."""
-        own, _, settled = _halves(step)
-        return torch.where(settled, own, step.logits)
+        chosen, _, settled = _halves(step)
+        return torch.where(settled, chosen, step.logits)
 
     def penalties(self, step: Step) -> dict[str, Tensor]:
         """Return the loss of the other halves."""
@@ -89,5 +89,5 @@ def _halves(step: Step) -> tuple[Tensor, Tensor, Tensor]:
     groups = step.groups
     cooccurs = step.mark(groups.cooccur, step.biased)
     known = groups.cooccur | groups.exclusive | (step.targets[:, step.biased] == 0)
-    own, other = cooccur.where(cooccurs, exclusive), exclusive.where(cooccurs, cooccur)
-    return own, other, step.mark(known, step.biased)
+    chosen, other = cooccur.where(cooccurs, exclusive), exclusive.where(cooccurs, cooccur)
+    return chosen, other, step.mark(known, step.biased)

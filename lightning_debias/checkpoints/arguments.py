@@ -29,12 +29,12 @@ def constructor_arguments(module: object) -> tuple[dict[str, Any], dict[str, Any
 
 
 def storable_arguments(
-    own: dict[str, Any], outermost: dict[str, Any], described: dict[str, Any]
+    received: dict[str, Any], outermost: dict[str, Any], described: dict[str, Any]
 ) -> dict[str, Any]:
     """Return the outermost arguments as plain values.
 
     Args:
-        own: What the base class received.
+        received: What the base class received.
         outermost: What the subclass received.
         described: What to store in place of an argument that reached the base class unchanged.
     """
@@ -42,7 +42,7 @@ def storable_arguments(
     for name, value in outermost.items():
         try:
             stored[name] = plain(
-                described[name] if name in described and value is own[name] else value
+                described[name] if name in described and value is received[name] else value
             )
         except TypeError as error:
             rank_zero_warn(f"The argument {name!r} is left out of checkpoints: {error}.")

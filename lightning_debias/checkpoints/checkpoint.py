@@ -1,19 +1,19 @@
-"""The checkpoint format: Lightning's, with our record under one more key.
+"""The checkpoint format's one reader and writer: Lightning's, with our record under one more key.
 
 docs/checkpoints.md lists the fields. Everything is a tensor or a plain value.
 """
 
-import os
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from lightning_debias.checkpoints.specs import Spec, plain
+from lightning_debias.checkpoints.tensor_files import read_tensors, write_tensors
 from lightning_debias.data.photos.preprocessing import Preprocessing
 from lightning_debias.errors import InputError, describe_class_mismatch
-from lightning_debias.files.writing import replacing
 
 FORMAT_VERSION = 1
 _KEY = "lightning_debias"
@@ -45,10 +45,6 @@ class Record:
     scores: dict[str, float]
     thresholds: list[float] | None = None
 
-    def add_to(self, checkpoint: dict[str, Any]) -> None:
-        """Store the record in a checkpoint."""
-        checkpoint[_KEY] = {"format_version": FORMAT_VERSION, **plain(asdict(self))}
-
     def check_classes(self, classes: list[str]) -> None:
         """Raise unless a run has the checkpoint's classes, in its order."""
         if classes != self.classes:
@@ -58,74 +54,129 @@ class Record:
                 "from its weights with other classes, use init_from."
             )
 
-    @classmethod
-    def of(cls, checkpoint: object, name: object = "The checkpoint") -> "Record":
-        """Return a checkpoint's record, or raise if it is not ours or too new."""
-        if not isinstance(checkpoint, dict) or _KEY not in checkpoint:
+
+class Checkpoint:
+    """One of our checkpoints.
+
+    Args:
+        contents: Lightning's dictionary. It is shared, not copied.
+        path: Its file, if it has one.
+
+    Attributes:
+        record: What it says of its model.
+    """
+
+    def __init__(self, contents: Any, path: Path | None = None) -> None:
+        name = path or "The checkpoint"
+        if not isinstance(contents, dict) or _KEY not in contents:
             raise InputError(f"{name} was not saved by a MultiLabelClassifier.")
-        fields = dict(checkpoint[_KEY])
+        fields = dict(contents[_KEY])
         if (version := fields.pop("format_version")) > FORMAT_VERSION:
             raise InputError(
                 f"{name} has format {version}, and this release reads up to {FORMAT_VERSION}. "
                 "Upgrade lightning_debias."
             )
-        steps = fields.pop("preprocessing")
-        steps = steps | {"mean": tuple(steps["mean"]), "std": tuple(steps["std"])}
-        pairs = [(biased, context) for biased, context in fields.pop("pairs", [])]
-        return cls(preprocessing=Preprocessing(**steps), pairs=pairs, **fields)
+        steps = fields["preprocessing"].items()
+        steps = {name: tuple(step) if isinstance(step, list) else step for name, step in steps}
+        fields["preprocessing"] = Preprocessing(**steps)
+        fields["pairs"] = [(biased, context) for biased, context in fields.get("pairs", [])]
+        self.record = Record(**fields)
+        self.contents: dict[str, Any] = contents
+        self.path = path
+
+    @classmethod
+    def read(cls, path: str | Path) -> "Checkpoint":
+        """Open a file."""
+        return cls(read_tensors(path), Path(path).expanduser())
+
+    @classmethod
+    def complete(
+        cls,
+        contents: dict[str, Any],
+        record: Record,
+        arguments: Mapping[str, Any],
+        started_from: Mapping[str, Any],
+        random_state: Mapping[str, Tensor],
+    ) -> "Checkpoint":
+        """Add our fields to the dictionary that Lightning is about to save."""
+        contents[_KEY] = _stored(record)
+        contents["hyper_parameters"] = dict(arguments)
+        contents["started_from"], contents["random_state"] = started_from, random_state
+        return cls(contents)
+
+    def changed(self, weights: Mapping[str, Tensor] | None = None, **fields: Any) -> "Checkpoint":
+        """Return a copy with some other weights, or other fields of the record."""
+        contents = self.contents | {_KEY: _stored(replace(self.record, **fields))}
+        for key in contents.keys() & {"state_dict", "current_model_state"}:  # EMA keeps two sets.
+            contents[key] = contents[key].copy()
+            contents[key].update(weights or {})
+        return Checkpoint(contents)
+
+    def write(self, path: Path) -> None:
+        """Write it whole, or not at all."""
+        write_tensors(self.contents, path)
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """The model's state. With EMA, it is the average."""
+        return dict(self.contents["state_dict"])
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Those of the model's class."""
+        return dict(self.contents["hyper_parameters"])
+
+    @property
+    def data_settings(self) -> dict[str, Any]:
+        """The arguments of the run's DataModule, if it was ours."""
+        # Lightning files its state under its class name, which a subclass changes and may add to.
+        states = (state for state in self.contents.values() if isinstance(state, dict))
+        ours = (s["settings"] for s in states if s.keys() >= {"settings", "epoch"})
+        return dict(next((found for found in ours if "augment" in found), {}))
+
+    @property
+    def started_from(self) -> dict[str, Any]:
+        """The ``backbone`` as it was named, and its starting ``weights``. Release 0.1 had none."""
+        unstated = {"backbone": self.record.backbone, "weights": True}
+        return dict(self.contents.get("started_from", unstated))
+
+    @property
+    def random_state(self) -> dict[str, Tensor]:
+        """That of torch's generators."""
+        return dict(self.contents.get("random_state", {}))
+
+    @property
+    def epoch(self) -> int:
+        """The number of the last epoch, from 0."""
+        return int(self.contents["epoch"])
+
+    @property
+    def global_step(self) -> int:
+        """How many steps the optimiser has taken."""
+        return int(self.contents["global_step"])
+
+    @property
+    def callbacks(self) -> dict[str, dict[str, Any]]:
+        """The states of the run's callbacks, by name."""
+        return dict(self.contents.get("callbacks", {}))
+
+    @property
+    def object_features(self) -> Tensor | None:
+        """Feature split's (D,) mask of x_o, if the run had one."""
+        return next((s["is_object"] for s in self.callbacks.values() if "is_object" in s), None)
+
+    def drop_weights(self, prefix: str) -> None:
+        """Remove a part of the model's state, in place."""
+        state = self.contents["state_dict"]
+        for name in [name for name in state if name.startswith(prefix)]:
+            del state[name]
 
 
-def data_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Return the arguments of the run's DataModule, if it was ours."""
-    # Lightning files a DataModule's state under its class name, which a subclass changes.
-    states = (v for v in checkpoint.values() if isinstance(v, dict))
-    return next(
-        (state["settings"] for state in states if state.keys() == {"settings", "epoch"}), {}
-    )
+def _stored(record: Record) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **plain(asdict(record))}
 
 
 def latest_checkpoint(root: Path) -> Path | None:
     """Return last.ckpt of the newest of the command's runs under ``root`` to finish an epoch."""
     found = root.glob("lightning_logs/version_[0-9]*/checkpoints/last.ckpt")
     return max(found, key=lambda path: (len(path.parts[-3]), path.parts[-3]), default=None)
-
-
-def check_new_file(path: str | Path) -> Path:
-    """Return the path for a new checkpoint, unless something is there."""
-    path = Path(path).expanduser()
-    if path.exists():
-        raise InputError(f"{path} exists. Give a new name as --out.")
-    return path
-
-
-def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
-    """Write a checkpoint whole, or not at all."""
-    with replacing(path) as draft, draft.open("wb") as file:
-        try:
-            torch.save(checkpoint, file)
-        except RuntimeError as error:  # torch's writer hides a full disk behind its own error.
-            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def read_checkpoint(path: str | Path) -> dict[str, Any]:
-    """Open one of our checkpoints."""
-    checkpoint = read_tensors(path)
-    Record.of(checkpoint, path)
-    return checkpoint
-
-
-def read_tensors(path: str | Path) -> dict[str, Any]:
-    """Open anyone's checkpoint on the CPU, without unpickling any object."""
-    path = Path(path).expanduser()
-    if not path.is_file():
-        raise InputError(f"There is no checkpoint file at {path}.")
-    try:
-        checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # A damaged archive can fail in nearly any way.
-        raise InputError(
-            f"Cannot open {path}: it is damaged, or not a checkpoint of plain tensors and values "
-            f"({type(error).__name__})."
-        ) from error
-    return checkpoint

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import PurePath
 from typing import Any, TypeVar
 
+import numpy as np
 from torch import Tensor, nn
 
 from lightning_debias.errors import InputError
@@ -28,8 +29,8 @@ def plain(value: Any) -> Any:
         return {plain(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
-    if getattr(value, "shape", None) == ():  # A NumPy scalar.
-        return plain(value.item())
+    if isinstance(value, np.ndarray | np.generic):
+        return plain(value.tolist())
     raise TypeError(f"{type(value).__name__} is not a plain value")
 
 

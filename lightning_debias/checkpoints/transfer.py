@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
-from lightning_debias.checkpoints.checkpoint import Record, read_checkpoint
+from lightning_debias.checkpoints.checkpoint import Checkpoint
 from lightning_debias.checkpoints.specs import Spec, differ
 from lightning_debias.errors import InputError
 
@@ -18,11 +18,11 @@ class Donor:
     """A checkpoint that gives its backbone, and as much of its head as still applies."""
 
     def __init__(self, path: str | Path) -> None:
-        checkpoint = read_checkpoint(path)
+        checkpoint = Checkpoint.read(path)
         self.path = path
-        self.record = Record.of(checkpoint)
+        self.record = checkpoint.record
         self._head_spec = self.record.head
-        self._state: dict[str, Tensor] = checkpoint["state_dict"]
+        self._state = checkpoint.weights
 
     def give_backbone(self, backbone: nn.Module, name: str) -> None:
         """Load the backbone's weights, which must fit exactly."""
@@ -49,18 +49,19 @@ class Donor:
             return
         shared = [name for name in classes if name in theirs]
         rows, their_rows = [classes.index(n) for n in shared], [theirs.index(n) for n in shared]
-        own = dict(head.named_parameters())
-        names = [name for name in _CLASS_ROWS if name in own and name in state]
+        parameters = dict(head.named_parameters())
+        names = [name for name in _CLASS_ROWS if name in parameters and name in state]
         # Rows mean the same only within one kind of head.
         same_kind = spec and self._head_spec and spec["class_path"] == self._head_spec["class_path"]
         fits = all(
-            len(own[name]) == len(classes) and state[name].shape[1:] == own[name].shape[1:]
+            len(parameters[name]) == len(classes)
+            and state[name].shape[1:] == parameters[name].shape[1:]
             for name in names
         )
         if not (same_kind and fits and names):
             shared, names = [], []
         for name in names:
-            own[name][rows] = state[name][their_rows]
+            parameters[name][rows] = state[name][their_rows]
         rank_zero_info(
             f"Starting from the backbone of {self.path}, and from its head for {len(shared)} of "
             f"{len(classes)} classes, matched by name."

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_debias.checkpoints.checkpoint import Record, read_checkpoint
+from lightning_debias.checkpoints.checkpoint import Checkpoint
 from lightning_debias.files.writing import replacing
 
 
@@ -39,7 +39,7 @@ class BestCheckpoint(ModelCheckpoint):
         super().on_train_start(trainer, pl_module)
         if self.earlier is None or not self.earlier.is_file():
             return
-        score = torch.tensor(Record.of(read_checkpoint(self.earlier)).scores["mAP"])
+        score = torch.tensor(Checkpoint.read(self.earlier).record.scores["mAP"])
         name = self.format_checkpoint_name({})  # Lightning compares this very string.
         path = Path(name)
         if trainer.is_global_zero and not (path.exists() and path.samefile(self.earlier)):

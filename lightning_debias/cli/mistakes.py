@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from lightning_debias.errors import InputError
+from lightning_debias.files.writing import disk_is_full, write_failure
 
 
 @contextmanager
@@ -25,6 +26,9 @@ def _user_message(error: BaseException) -> str | None:
     if isinstance(error, InputError):
         # A loader's worker puts its traceback in front of the message.
         return str(error).rpartition(f"{InputError.__name__}: ")[2].strip()
+    place = getattr(error, "filename", None) or "the run's files"
+    if write_failure(error, place) == disk_is_full(place):
+        return disk_is_full(place)
     if isinstance(error, MisconfigurationException) or (
         isinstance(error, OSError) and error.filename
     ):

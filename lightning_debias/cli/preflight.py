@@ -8,9 +8,9 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_debias.bias import index_pairs
 from lightning_debias.callbacks.tap.pair_callback import pair_callbacks
-from lightning_debias.callbacks.tap.stage_callback import stage_starts
 from lightning_debias.errors import InputError, check_at_least
 from lightning_debias.runtime.lightning_internals import fast_dev_batches
+from lightning_debias.training.stage_callback import stage_starts
 from lightning_debias.training.stages import check_start_epoch
 
 

@@ -5,7 +5,6 @@ from dataclasses import asdict
 from pathlib import Path
 
 from lightning.pytorch import Trainer
-from torch import nn
 
 from lightning_debias.data import MultiLabelDataModule
 from lightning_debias.errors import InputError
@@ -17,11 +16,8 @@ from lightning_debias.workflows.refitting import RefitOptions, refit_checkpoint
 def check_refit(trainer: Trainer, model: MultiLabelClassifier, options: RefitOptions) -> None:
     """Raise before training for what would fail after it."""
     options.check_file()
-    if not isinstance(model.head, nn.Linear) or model.head.bias is None:
-        raise InputError(
-            f"refit needs a LinearHead with a bias, not a {type(model.head).__name__}. "
-            "Train a linear head, or use ContextOffset with this one."
-        )
+    if obstacle := model.as_network().refit_obstacle():
+        raise InputError(obstacle)
     if trainer.checkpoint_callback is None and not fast_dev_batches(trainer):
         raise InputError("refit works on the run's checkpoint, so checkpointing must be on.")
 

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 from torch import Tensor
 
-from lightning_debias.checkpoints.checkpoint import Record, data_settings
+from lightning_debias.checkpoints.checkpoint import Checkpoint
 from lightning_debias.errors import InputError
 from lightning_debias.files.examples import locate_example
 
@@ -50,23 +50,23 @@ def with_run_config(args: list[str], ckpt_path: Path) -> list[str]:
     return [f"--config={saved}", *args]
 
 
-def with_checkpoint_settings(args: list[str], checkpoint: dict[str, Any], path: str) -> list[str]:
+def with_checkpoint_settings(args: list[str], checkpoint: Checkpoint, path: str) -> list[str]:
     """Return ``args`` with the checkpoint's settings worked in.
 
     In rising precedence: the checkpoint's other settings; config files; the checkpoint's network
     and preprocessing, which the weights depend on; flags.
     """
     configs, _, flags = _separate(args)
-    model = {k: v for k, v in checkpoint["hyper_parameters"].items() if k not in _FROM_THE_DATA}
+    model = {k: v for k, v in checkpoint.arguments.items() if k not in _FROM_THE_DATA}
     network = {key: model.pop(key) for key in _NETWORK if key in model}
     if network.get("head") is None:
         network.pop("head", None)
     if _holds_tensor(model.get("loss")):
         del model["loss"]  # No config can state it. The command restores it afterwards.
-    data = data_settings(checkpoint)
+    data = checkpoint.data_settings
     if any(flag.startswith(("--data.val_split", "--data.val_fraction")) for flag in flags):
         data = data | {"val_split": None, "val_fraction": None}
-    saved = Record.of(checkpoint).preprocessing
+    saved = checkpoint.record.preprocessing
     steps = {key: getattr(saved, key) for key in ("image_size", "resize", "mean", "std")}
     layers = [
         _dump({"model": model, "data": data}),

@@ -16,7 +16,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_debias.bias.pairs import PairSource
 from lightning_debias.callbacks import AtomicCheckpointIO
-from lightning_debias.checkpoints.checkpoint import Record, read_checkpoint
+from lightning_debias.checkpoints.checkpoint import Checkpoint, Record
 from lightning_debias.cli.checkpoints import default_checkpoints
 from lightning_debias.cli.pairs import with_monitor
 from lightning_debias.cli.parser import Parser
@@ -67,8 +67,8 @@ def run_training_command(
         args = with_latest_checkpoint(args, partial(fit_settings, model_class))
     if found := find_ckpt_path(args):
         path = Path(found).expanduser()
-        checkpoint = read_checkpoint(path)
-        record, model_class = Record.of(checkpoint), model_class or model_class_of(checkpoint)
+        checkpoint = Checkpoint.read(path)
+        record, model_class = checkpoint.record, model_class or model_class_of(checkpoint)
         args = with_run_config(args, path) if command == "fit" else args
         args = with_checkpoint_settings(args, checkpoint, str(path))
         del checkpoint
@@ -217,9 +217,9 @@ class DebiasCLI(LightningCLI):
         if not path:
             self._print_logged("val", "Validation, last epoch")
         elif self.trainer.is_global_zero:
-            checkpoint = read_checkpoint(path)
-            if "mAP" in (scores := Record.of(checkpoint).scores):
-                print_scores(scores, f"Validation, epoch {checkpoint['epoch']}")
+            checkpoint = Checkpoint.read(path)
+            if "mAP" in (scores := checkpoint.record.scores):
+                print_scores(scores, f"Validation, epoch {checkpoint.epoch}")
             print(f"\nCheckpoint: {path}")
             if options := self._refit_options():
                 refit_run(self.trainer, self.datamodule, Path(path), options, trained=bool(own))

@@ -1,6 +1,7 @@
 """Write files whole or not at all, and CSV files in which names stay text."""
 
 import csv
+import errno
 import math
 import os
 import re
@@ -11,8 +12,40 @@ from typing import Any
 
 from lightning_debias.errors import InputError
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 # Names that already begin with apostrophes gain one too, so that removing one undoes the escape.
 _FORMULA = re.compile(r"'*([\t\r]|\s*[=+\-@])")
+
+
+def write_failure(error: BaseException | None, path: object) -> str | None:
+    """Return the message for an error of the file system, however a library has wrapped it."""
+    cause = None
+    while error is not None:
+        # safetensors passes on only the text.
+        if getattr(error, "errno", None) in _NO_ROOM or f"os error {errno.ENOSPC}" in str(error):
+            return disk_is_full(path)
+        if isinstance(error, OSError) and error.errno:
+            cause = f"Cannot write {path}: {error.strerror}."
+        error = error.__cause__ or error.__context__
+    return cause
+
+
+def disk_is_full(path: object) -> str:
+    """Return the one message for a disk without enough room."""
+    return f"Cannot write {path}: the disk is full. Free some space, and run the command again."
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Turn a failure to write into an ``InputError`` that names ``path``."""
+    try:
+        yield
+    except Exception as error:
+        message = write_failure(error, path)
+        # An error that is already worded may be about something that was read.
+        if message is None or (isinstance(error, InputError) and "Cannot write" not in str(error)):
+            raise
+        raise InputError(message) from error
 
 
 @contextmanager
@@ -22,11 +55,10 @@ def replacing(path: Path) -> Iterator[Path]:
         raise InputError(f"{path} is a folder. Give the name of a file.")
     draft = path.with_name(f".{path.name}.{os.getpid()}.part")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield draft
-        draft.replace(path)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+        with writing_to(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield draft
+            draft.replace(path)
     finally:
         if draft.exists():
             draft.unlink()
@@ -41,9 +73,9 @@ def write_text(path: Path, text: str) -> None:
 def with_nulls(value: Any) -> Any:
     """Return plain values with None for NaN and infinity, which JSON lacks."""
     if isinstance(value, dict):
-        return {key: with_nulls(own) for key, own in value.items()}
+        return {key: with_nulls(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [with_nulls(own) for own in value]
+        return [with_nulls(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

@@ -20,7 +20,7 @@ def checked_thresholds(
 ) -> list[float]:
     """Return a threshold for each class. Those not given are the ``earlier`` ones, or 0.5."""
     earlier = earlier or [DEFAULT_THRESHOLD] * len(classes)
-    given = given.tolist() if isinstance(given, Tensor | np.ndarray) else given
+    given = given.tolist() if isinstance(given, Tensor | np.ndarray | np.generic) else given
     if given is None or isinstance(given, int | float):
         given = earlier if given is None else [given] * len(classes)
     if isinstance(given, Mapping):

@@ -1,4 +1,4 @@
-"""How callbacks reach a network and its batches, ours or anyone's: by names, keys and hooks."""
+"""How to reach into a network and its batches, ours or anyone's: by names, keys and hooks."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +15,8 @@ from torch.utils.hooks import RemovableHandle
 from lightning_debias.errors import InputError, some, suggest
 
 BatchKey = int | str
+
+_POOLING_NAMES = {"avgpool", "global_pool", "head", "heads", "head_drop", "fc_norm", "attn_pool"}
 
 
 def layers_by_name(module: nn.Module) -> dict[str, nn.Module]:
@@ -35,8 +37,8 @@ def find_layer(module: nn.Module, name: str, likely: Sequence[str] = ()) -> nn.M
     """Return the submodule with a dotted name. An error lists the ``likely`` names."""
     layers = layers_by_name(module)
     if not isinstance(name, str):
-        own = next((f", here {key!r}" for key, layer in layers.items() if layer is name), "")
-        raise InputError(f"Give a layer's name{own}, not a {type(name).__name__} object.")
+        hint = next((f", here {key!r}" for key, layer in layers.items() if layer is name), "")
+        raise InputError(f"Give a layer's name{hint}, not a {type(name).__name__} object.")
     layer = layers.get(name.replace("._orig_mod", ""))
     if layer is None:
         hint = suggest(name, layers) or f" Its top level has {list(dict(module.named_children()))}."
@@ -64,6 +66,21 @@ def likely_classifiers(module: nn.Module, num_classes: int) -> list[str]:
     layers = reversed(layers_by_name(module).items())
     linear = {name: layer for name, layer in layers if isinstance(layer, nn.Linear)}
     return [name for name in linear if linear[name].out_features == num_classes] or list(linear)
+
+
+def likely_feature_maps(module: nn.Module, classifier: str) -> list[str]:
+    """Name the layers with weights that come before the classifier, the nearest first."""
+    layers = layers_by_name(module)
+    names = list(layers)[: list(layers).index(classifier.replace("._orig_mod", ""))]
+    parents = {classifier.rsplit(".", depth)[0] for depth in range(1, classifier.count(".") + 1)}
+    return [
+        name
+        for name in reversed(names)
+        if name.rpartition(".")[0] in parents | {""}
+        and name not in parents | {""}
+        and not _POOLING_NAMES & set(name.split("."))
+        and next(layers[name].parameters(), None) is not None
+    ]
 
 
 def pick(batch: Any, key: BatchKey, option: str) -> Any:
@@ -165,12 +182,22 @@ def check_ran_once(times: int, name: str, option: str, during: str) -> None:
         )
 
 
-def check_logits(output: Any, targets: Tensor, name: str) -> None:
+def scores_in(output: Any) -> Tensor:
+    """Return what a model returned, or the ``logits`` in that."""
+    scores = output.get("logits", output) if isinstance(output, Mapping) else output
+    if not isinstance(scores, Tensor):
+        raise InputError(
+            f"The model must return a tensor of scores, not a {type(scores).__name__}."
+        )
+    return scores
+
+
+def check_logits(output: Any, shape: tuple[int, ...], name: str) -> None:
     """Raise unless a classifier returned a logit for each target."""
-    if not isinstance(output, Tensor) or output.shape != targets.shape:
+    if not isinstance(output, Tensor) or output.shape != shape:
         found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
         raise InputError(
-            f"The classifier {name!r} returns {found}, but the targets are {tuple(targets.shape)}. "
+            f"The classifier {name!r} returns {found}, but the targets are {tuple(shape)}. "
             "classifier= must name the layer that returns a logit for each image and class."
         )
 
@@ -179,5 +206,5 @@ def logits_of(calls: list[Call], targets: Tensor, name: str, during: str) -> Ten
     """Return the output of a watched classifier's one call."""
     check_ran_once(len(calls), name, "classifier", during)
     logits: Tensor = calls[0].output
-    check_logits(logits, targets, name)
+    check_logits(logits, targets.shape, name)
     return logits

@@ -1,7 +1,7 @@
 """The adapter that gives every timm network one interface."""
 
 import inspect
-import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from timm.models._hub import load_model_config_from_hf, load_model_config_from_p
 from torch import Tensor, nn
 
 from lightning_debias.errors import InputError, suggest
+from lightning_debias.network.layout import as_map
 
 
 class Backbone(nn.Module):
@@ -40,31 +41,28 @@ class Backbone(nn.Module):
         args: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self.name, own_args, self.fixed_size = _look_up(name)
-        self.args = own_args | (args or {})
+        self.name, hub_args, self.fixed_size = _look_up(name)
+        self.args = hub_args | (args or {})
         self.frozen_stages = frozen_stages
         self.network: Any = self._create(name, pretrained, image_size)
         self.out_features: int = self.network.head_hidden_size
+        self._input_size: tuple[int, ...] = (1, 1)
         self._freeze()
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Return the pooled features (B, D), and the unpooled ones in the network's own layout."""
+        self._input_size = tuple(images.shape[-2:])
         # Convolutions follow the layout of their input, and are faster in this one.
         unpooled = self.network.forward_features(images.to(memory_format=torch.channels_last))
         return self.network.forward_head(unpooled), unpooled
 
     def as_map(self, unpooled: Tensor) -> Tensor:
-        """Return unpooled features as (B, C, H, W), without class or register tokens."""
-        if unpooled.ndim == 3:
-            tokens = unpooled[:, getattr(self.network, "num_prefix_tokens", 0) :]
-            side = math.isqrt(tokens.shape[1])
-            if side**2 != tokens.shape[1]:
-                raise InputError(f"{self.name}'s {tokens.shape[1]} tokens are not a square map.")
-            return torch.unflatten(tokens.transpose(1, 2), 2, (side, side))
-        channels_last = getattr(self.network, "output_fmt", None) == "NHWC"
-        if channels_last or unpooled.shape[1] != self.network.num_features:
-            return unpooled.permute(0, 3, 1, 2)
-        return unpooled
+        """Return the last call's unpooled features as (B, C, H, W), with only the patches."""
+        network = self.network
+        try:
+            return as_map(unpooled, network, network, self._input_size, network.num_features)
+        except InputError as error:
+            raise InputError(f"{self.name} has no feature map: it {error}") from None
 
     def resize(self, image_size: int) -> None:
         """Prepare for another input size, resampling position embeddings where there are any."""
@@ -108,8 +106,7 @@ class Backbone(nn.Module):
     def _freeze(self) -> None:
         if not self.frozen_stages:
             return
-        matcher = self.network.group_matcher(coarse=True)
-        stages = list(group_parameters(self.network, matcher, return_values=True).values())
+        stages = _stages(self.network)
         if not -1 <= self.frozen_stages <= len(stages):
             raise InputError(
                 f"frozen_stages is {self.frozen_stages}, but {self.name} has {len(stages)} stages, "
@@ -148,6 +145,22 @@ class Backbone(nn.Module):
             if image_size % patch and not embedding.dynamic_img_pad:
                 raise InputError(f"{name} needs a multiple of {patch} px, not {image_size}.")
         return network
+
+
+def _stages(network: Any) -> list[list[nn.Parameter]]:
+    """Return the parameters of the stem and of each stage, by timm's groups if it has them."""
+    with suppress(AttributeError, AssertionError):  # Some have no groups, or no coarse ones.
+        matcher = network.group_matcher(coarse=True)
+        return list(group_parameters(network, matcher, return_values=True).values())
+    # Then a stage begins with each layer that timm offers as a feature.
+    ends = [f"{feature['module']}." for feature in getattr(network, "feature_info", ())]
+    stages: list[list[nn.Parameter]] = [[]]
+    for name, parameter in network.named_parameters():
+        if ends and name.startswith(ends[0]):
+            stages.append([])
+            del ends[0]
+        stages[-1].append(parameter)
+    return stages
 
 
 def _look_up(name: str) -> tuple[str, dict[str, Any], bool]:

@@ -1,14 +1,15 @@
 """Where in an image any network finds its evidence for a class."""
 
-import math
-from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_debias.errors import InputError, suggest
+from lightning_debias.errors import InputError
+from lightning_debias.network.access import find_layer, scores_in
+from lightning_debias.network.backbone import Backbone
+from lightning_debias.network.layout import as_map
 
 
 def evidence_maps(
@@ -30,66 +31,48 @@ def evidence_maps(
         layer: The name of the layer that gives the map. By default, the last that gives one.
         is_object: Feature split's (D,) mask of x_o, for the maps of W_o and W_s as well.
     """
-    layers = dict(network.named_modules())
-    if layer is not None and layer not in layers:
-        raise InputError(f"The model has no layer named {layer!r}.{suggest(layer, layers)}")
-    last: list[Tensor] = []
+    watched = list(network.modules()) if layer is None else [find_layer(network, layer)]
+    last: list[tuple[nn.Module, Tensor]] = []
 
-    def keep(_: nn.Module, __: Any, output: Any) -> None:
+    def keep(source: nn.Module, _: Any, output: Any) -> None:
+        output = output[1] if isinstance(source, Backbone) else output
         is_map = isinstance(output, Tensor) and output.ndim in (3, 4) and output.requires_grad
         if is_map and min(output.shape[1:]) > 1:
-            last[:] = [output]
+            last[:] = [(source, output)]
 
     with ExitStack() as hooks, torch.inference_mode(False), torch.enable_grad():
-        for module in layers.values() if layer is None else [layers[layer]]:
+        for module in watched:
             if not isinstance(module, torch.jit.ScriptModule):
                 hooks.enter_context(module.register_forward_hook(keep))
         # The copy lets a network normalise its input in place.
-        scores = network(images.clone().requires_grad_().clone())
-        scores = scores["logits"] if isinstance(scores, Mapping) else scores
+        scores = scores_in(network(images.clone().requires_grad_().clone()))
         score = scores.reshape(len(images), -1)[:, column].sum()
         if not (last and score.requires_grad):
             return {}
-        (gradient,) = torch.autograd.grad(score, last, allow_unused=True)
-    features = _channels_first(last[0].detach().float(), network)
-    if features is None or gradient is None:
+        source, output = last[0]
+        (gradient,) = torch.autograd.grad(score, output, allow_unused=True)
+    if gradient is None:
         return {}
-    if gradient.ndim == 3:  # A class token's gradient counts, as its weights do in CAM.
-        weights = gradient.float().sum(dim=1)
-    else:
-        weights = _nchw(gradient.float(), network).sum(dim=(2, 3))
-    parts = {"CAM" if _is_a_row(weights, network, column) else "Grad-CAM": weights}
+    linear = [module for module in network.modules() if isinstance(module, nn.Linear)]
+    width = linear[-1].in_features if linear else None
+    try:
+        features, slopes = (
+            source.as_map(values)
+            if isinstance(source, Backbone)
+            else as_map(values, source, network, images.shape[-2:], width)
+            for values in (output.detach().float(), gradient.float())
+        )
+    except InputError:
+        return {}
+    # A class token's gradient counts, as its weights do in CAM.
+    weights = gradient.float().sum(dim=1) if gradient.ndim == 3 else slopes.sum(dim=(2, 3))
+    parts = {"CAM" if any(_is_a_row(weights, fc, column) for fc in linear) else "Grad-CAM": weights}
     if is_object is not None and is_object.shape == weights.shape[1:]:
         is_object = is_object.to(weights.device)
         parts |= {"W_o": weights * is_object, "W_s": weights * ~is_object}
-    return {k: torch.einsum("bd,bdhw->bhw", own, features).cpu() for k, own in parts.items()}
+    return {k: torch.einsum("bd,bdhw->bhw", part, features).cpu() for k, part in parts.items()}
 
 
-def _stated(network: nn.Module, attribute: str) -> Any:
-    return next((getattr(m, attribute) for m in network.modules() if hasattr(m, attribute)), None)
-
-
-def _nchw(output: Tensor, network: nn.Module) -> Tensor:
-    square_first = output.shape[1] == output.shape[2] != output.shape[3]
-    cube = output.shape[1] == output.shape[2] == output.shape[3]
-    is_nhwc = square_first or (cube and _stated(network, "output_fmt") == "NHWC")
-    return output.permute(0, 3, 1, 2) if is_nhwc else output
-
-
-def _channels_first(output: Tensor, network: nn.Module) -> Tensor | None:
-    if output.ndim == 4:
-        return _nchw(output, network)
-    side = math.isqrt(output.shape[1] - (_stated(network, "num_prefix_tokens") or 0))
-    if side < 2 or output.shape[1] - side**2 > 8:  # More than a few prefix tokens: not a square.
-        return None
-    return torch.unflatten(output[:, -(side**2) :].transpose(1, 2), 2, (side, side))
-
-
-def _is_a_row(weights: Tensor, network: nn.Module, column: int) -> bool:
-    return any(
-        torch.allclose(weights, layer.weight[column].float(), atol=1e-5, rtol=1e-3)
-        for layer in network.modules()
-        if isinstance(layer, nn.Linear)
-        and layer.in_features == weights.shape[1]
-        and column < layer.out_features
-    )
+def _is_a_row(weights: Tensor, layer: nn.Linear, column: int) -> bool:
+    fits = layer.in_features == weights.shape[1] and column < layer.out_features
+    return fits and torch.allclose(weights, layer.weight[column].float(), atol=1e-5, rtol=1e-3)

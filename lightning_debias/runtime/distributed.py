@@ -46,7 +46,7 @@ def gather_lists(items: list[T]) -> list[T]:
     lists = [items] * rank_and_world_size()[1]
     if len(lists) > 1:
         dist.all_gather_object(lists, items)
-    return [item for own in lists for item in own]
+    return [item for of_rank in lists for item in of_rank]
 
 
 def join_ranks(parts: list[Tensor]) -> Tensor:

@@ -3,8 +3,9 @@
 import re
 
 import torch
+from lightning.pytorch.utilities import suggested_max_num_workers
 
-from lightning_debias.errors import InputError
+from lightning_debias.errors import InputError, check_at_least
 
 _REMEDY = (
     "Install a build that suits it; for a V100 or a Titan V, Xp or X that is:\n"
@@ -24,6 +25,14 @@ def choose_device(name: str | None = None) -> torch.device:
         raise InputError(f"There is no {device}: torch sees {torch.cuda.device_count()} GPUs.")
     check_device(device)
     return device
+
+
+def default_workers(given: int | None) -> int:
+    """Return the loader's processes outside a Trainer: as given, or else some if there is a GPU."""
+    if given is not None:
+        check_at_least("num_workers", given, 0)
+        return given
+    return min(8, suggested_max_num_workers(1)) if torch.cuda.device_count() else 0
 
 
 def check_device(device: torch.device) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+import torch
 from torch import nn
 
 
@@ -18,3 +19,10 @@ def eval_mode(*networks: nn.Module) -> Iterator[None]:
     finally:
         for layer, mode in modes.items():
             layer.training = mode
+
+
+@contextmanager
+def left_as_found(*networks: nn.Module) -> Iterator[None]:
+    """Put networks in eval mode, and afterwards restore their modes and the random state."""
+    with torch.random.fork_rng(devices=[]), eval_mode(*networks):
+        yield

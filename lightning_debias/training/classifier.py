@@ -19,8 +19,13 @@ from lightning_debias.errors import InputError
 from lightning_debias.metrics.thresholds import Thresholds
 from lightning_debias.network.backbone import Backbone
 from lightning_debias.network.heads import CCDHead, LinearHead, SplitBiasedHead
+from lightning_debias.network.network import Network
 from lightning_debias.runtime.hardware import check_device
-from lightning_debias.runtime.lightning_internals import callbacks_of
+from lightning_debias.runtime.lightning_internals import (
+    callbacks_of,
+    set_hyperparameters,
+    syncs_batchnorm,
+)
 from lightning_debias.training.losses import BinaryCrossEntropyLoss, loss_on_known
 from lightning_debias.training.optimizers import optimizer_class, parameter_groups
 from lightning_debias.training.saving import SavedModule, is_restoring
@@ -87,7 +92,7 @@ class MultiLabelClassifier(SavedModule):
         thresholds: Thresholds | None = None,
     ) -> None:
         super().__init__()
-        own, outermost = constructor_arguments(self)
+        received, outermost = constructor_arguments(self)
         self.classes = checked_classes(classes)
         self.thresholds = thresholds
         if not 0 <= warmup < 1:
@@ -138,8 +143,8 @@ class MultiLabelClassifier(SavedModule):
         }
         if "backbone_args" in outermost:  # Together, these two stand in for a hub's config.
             described |= {"backbone": self.backbone.name, "backbone_args": self.backbone.args}
-        self._arguments = storable_arguments(own, outermost, described)
-        self.save_hyperparameters(dict(self._arguments))
+        self._arguments = storable_arguments(received, outermost, described)
+        set_hyperparameters(self, self._arguments)
 
     def forward(self, images: Tensor) -> Tensor:
         """Return the (B, M) logits of normalised (B, 3, S, S) images."""
@@ -148,6 +153,20 @@ class MultiLabelClassifier(SavedModule):
         inputs = (features, self.backbone.as_map(unpooled)) if wants_map else (features,)
         logits: Tensor = self.head(*inputs)
         return logits
+
+    def as_network(self) -> Network:
+        """Describe this model to the workflows."""
+        return Network(
+            self,
+            self.classes,
+            self.thresholds,
+            type(self).__name__,
+            self.preprocessing,
+            self.head,
+            "head",
+            self.pairs,
+            starting_weights=self._starting_weights,
+        )
 
     def compute_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Return the loss. Targets may hold -1 for unknown."""
@@ -178,7 +197,7 @@ class MultiLabelClassifier(SavedModule):
     def setup(self, stage: str) -> None:
         """Check the set-up, and start a head's bias at the class prior if it asks for that."""
         check_device(self.trainer.strategy.root_device)
-        if stage == "fit" and getattr(self.trainer.strategy, "_layer_sync", None):
+        if stage == "fit" and syncs_batchnorm(self.trainer):
             self.backbone.check_sync_batchnorm()
         head: Any = self.head
         if stage == "fit" and getattr(head, "needs_prior", False):

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor
 
-from lightning_debias.callbacks.tap.stage_callback import stage_starts
 from lightning_debias.errors import InputError
+from lightning_debias.runtime.lightning_internals import Averaging
+from lightning_debias.training.stage_callback import stage_starts
 
 
-class EMA(WeightAveraging):
+class EMA(Averaging):
     """Validates and saves a moving average of the weights.
 
     After n updates the decay is at most (1 + n) / (10 + n), so the average spans about the last
@@ -28,20 +28,19 @@ class EMA(WeightAveraging):
         if not 0 <= decay < 1:
             raise InputError(f"decay must be from 0 to below 1, but is {decay}.")
         super().__init__(device, use_buffers=False, multi_avg_fn=partial(_update, decay))
-        self.decay = decay
+        self.decay, self.device = decay, device
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Start afresh. An earlier fit's average must not replace weights loaded since."""
-        self._average_model = None
-        self._latest_update_step = trainer.global_step
+        self.forget(trainer.global_step)
         super().setup(trainer, pl_module, stage)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Bring the average to the model's device and, unless resuming, to its weights."""
         # In setup, the model is not on its device yet and has not run its own setup.
-        average = self._average_model
+        average = self.average
         if average is not None:
-            average.to(self._device or pl_module.device)
+            average.to(self.device or pl_module.device)
             if average.n_averaged == 0:
                 average.module.load_state_dict(pl_module.state_dict())
             if trainer.precision.endswith("16-true"):  # torch 2.9 batches only like dtypes.
@@ -50,14 +49,14 @@ class EMA(WeightAveraging):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Forget the earlier stage: its weights belong to another model."""
         begins = trainer.current_epoch in stage_starts(trainer, pl_module)
-        if begins and self._average_model is not None:
-            self._average_model.n_averaged.zero_()
+        if begins and self.average is not None:
+            self.average.n_averaged.zero_()
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         """Restore both sets of weights when resuming. Otherwise the saved average is the model."""
-        if self._average_model is not None:
+        if self.average is not None:
             super().on_load_checkpoint(trainer, pl_module, checkpoint)
 
 

@@ -78,7 +78,7 @@ class NonFiniteGuard(Callback):
 
     def _check_weights(self, module: LightningModule) -> None:
         # Other buffers, such as attention masks, may hold infinities on purpose.
-        statistics = [own for own in module.named_buffers() if "running_" in own[0]]
+        statistics = [(name, b) for name, b in module.named_buffers() if "running_" in name]
         for name, weight in [*module.named_parameters(), *statistics] if self.enabled else ():
             if not weight.isfinite().all():
                 raise InputError(f"The weight {name} is not finite by step {self._step}. {_ADVICE}")

@@ -1,19 +1,25 @@
 """Rebuild a model from its checkpoint alone."""
 
 from pathlib import Path
-from typing import Any
 
-from lightning_debias.checkpoints.checkpoint import Record, read_checkpoint
+from lightning_debias.checkpoints.checkpoint import Checkpoint
 from lightning_debias.checkpoints.specs import import_class
+from lightning_debias.runtime.lightning_internals import module_from_checkpoint
 from lightning_debias.training.classifier import MultiLabelClassifier
+from lightning_debias.training.saving import restoring
 
 
-def model_class_of(checkpoint: dict[str, Any]) -> type[MultiLabelClassifier]:
+def model_class_of(checkpoint: Checkpoint) -> type[MultiLabelClassifier]:
     """Return the class, ours or a user's subclass, that saved a checkpoint."""
-    return import_class(Record.of(checkpoint).model_class, MultiLabelClassifier)
+    return import_class(checkpoint.record.model_class, MultiLabelClassifier)
+
+
+def model_of(checkpoint: Checkpoint) -> MultiLabelClassifier:
+    """Return the model of a checkpoint that is already open."""
+    with restoring():
+        return module_from_checkpoint(model_class_of(checkpoint), checkpoint.contents).eval()
 
 
 def load_model(path: str | Path) -> MultiLabelClassifier:
     """Return a checkpoint's model, on the CPU and in eval mode. Nothing is downloaded."""
-    cls = model_class_of(read_checkpoint(path))
-    return cls.load_from_checkpoint(Path(path).expanduser(), "cpu", weights_only=True).eval()
+    return model_of(Checkpoint.read(path))

@@ -11,11 +11,14 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from lightning_debias.checkpoints import specs
-from lightning_debias.checkpoints.checkpoint import Record
+from lightning_debias.checkpoints.checkpoint import Checkpoint, Record
+from lightning_debias.checkpoints.tensor_files import numpy_values_allowed, without_numpy
+from lightning_debias.checkpoints.transfer import Donor
 from lightning_debias.data.photos.preprocessing import Preprocessing
 from lightning_debias.errors import InputError, describe_class_mismatch
 from lightning_debias.metrics.thresholds import Thresholds, checked_thresholds
 from lightning_debias.network.backbone import Backbone
+from lightning_debias.runtime.lightning_internals import has_trainer
 from lightning_debias.runtime.random_state import random_state, restore_random_state
 from lightning_debias.training.steps import ScoredModule
 
@@ -67,7 +70,7 @@ class SavedModule(ScoredModule):
     @classmethod
     def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
         """Load as Lightning does, but never download pretrained weights again."""
-        with restoring():
+        with restoring(), numpy_values_allowed():
             return super().load_from_checkpoint(*args, **kwargs)
 
     def use_data(self, classes: Sequence[str], preprocessing_choices: Mapping[str, Any]) -> None:
@@ -85,6 +88,21 @@ class SavedModule(ScoredModule):
             self.backbone.resize(preprocessing.image_size)
         self.preprocessing = preprocessing
 
+    def _starting_weights(self, file: str | None) -> dict[str, Tensor]:
+        """Return those of the backbone, or of a file in their place. Random ones give none."""
+        name, weights = self.started_from["backbone"], file or self.started_from["weights"]
+        if not weights:
+            return {}
+        size, args = self.preprocessing.image_size, self.backbone.args
+        if isinstance(weights, str) and weights.endswith(".ckpt"):
+            donor = Donor(weights)
+            backbone = Backbone(name, False, donor.record.preprocessing.image_size, args=args)
+            donor.give_backbone(backbone, name)
+            backbone.resize(size)
+        else:
+            backbone = Backbone(name, weights, size, args=args)
+        return backbone.state_dict(prefix="backbone.")
+
     def restore_loss(self, spec: specs.Spec) -> None:
         """Replace the loss with the one that a checkpoint's record describes."""
         self.loss, self.loss_spec = specs.build_loss(spec)
@@ -93,7 +111,7 @@ class SavedModule(ScoredModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Make the checkpoint enough to predict from, offline."""
-        Record(
+        record = Record(
             model_class=specs.class_path(type(self)),
             backbone=self.backbone.name,
             head=self.head_spec,
@@ -103,10 +121,10 @@ class SavedModule(ScoredModule):
             pairs=self.pairs,
             scores=self.validation_scores,
             thresholds=self._thresholds,
-        ).add_to(checkpoint)
-        checkpoint["hyper_parameters"] = dict(self._arguments)
-        checkpoint["started_from"] = self.started_from
-        checkpoint["random_state"] = random_state(self.device)
+        )
+        state = random_state(self.device)
+        Checkpoint.complete(checkpoint, record, self._arguments, self.started_from, state)
+        checkpoint.update(without_numpy(checkpoint))  # Such as a rate, in the optimiser's state.
 
     def on_train_start(self) -> None:
         """Continue a resumed run's random numbers, on which dropout depends."""
@@ -115,14 +133,14 @@ class SavedModule(ScoredModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Refuse a checkpoint of another model, and take over its preprocessing."""
-        record = Record.of(checkpoint)
+        stored = Checkpoint(checkpoint)
+        record = stored.record
         record.check_classes(self.classes)
         self.pairs = record.pairs
-        unstated = {"backbone": record.backbone, "weights": True}
-        self.started_from = checkpoint.get("started_from", unstated)
+        self.started_from = stored.started_from
         self._thresholds = self._thresholds or record.thresholds
-        if self._trainer is not None and self.trainer.state.fn == "fit":
-            self._random_state = checkpoint.get("random_state", {})
+        if has_trainer(self) and self.trainer.state.fn == "fit":
+            self._random_state = stored.random_state
         if record.head and self.head_spec and specs.differ(record.head, self.head_spec):
             message = f"The checkpoint's head is {record.head}, but this one is {self.head_spec}."
             if record.head["class_path"] != self.head_spec["class_path"]:
@@ -141,5 +159,4 @@ class SavedModule(ScoredModule):
             rank_zero_warn(f"The checkpoint has {saved}, but this run uses {self.preprocessing}.")
         if record.loss is None and not self.loss.state_dict():
             # A loss that could not be described is not needed for predicting.
-            state = checkpoint["state_dict"]
-            checkpoint["state_dict"] = {k: state[k] for k in state if not k.startswith("loss.")}
+            stored.drop_weights("loss.")

@@ -6,7 +6,7 @@ from lightning.pytorch import Callback, LightningModule
 from torch import Tensor
 
 from lightning_debias.metrics import hard_negative_rate, summarise
-from lightning_debias.runtime.lightning_internals import callbacks_of, logs_after
+from lightning_debias.runtime.lightning_internals import callbacks_of, has_trainer, logs_after
 from lightning_debias.training.epoch_logits import EpochLogits
 from lightning_debias.training.finite import NonFiniteGuard
 
@@ -41,7 +41,7 @@ class ScoredModule(LightningModule):
 
     def configure_callbacks(self) -> Sequence[Callback] | Callback:
         """Add a ``NonFiniteGuard``, unless the Trainer has one."""
-        guarded = any(isinstance(own, NonFiniteGuard) for own in callbacks_of(self.trainer))
+        guarded = any(isinstance(c, NonFiniteGuard) for c in callbacks_of(self.trainer))
         return [] if guarded else [NonFiniteGuard()]
 
     def on_train_epoch_start(self) -> None:
@@ -55,7 +55,7 @@ class ScoredModule(LightningModule):
         self._train_logits.update(logits, targets)
         self.log("train/loss", loss, batch_size=len(targets))
         # prog_bar=True would make the host wait for the loss at every step.
-        if self._trainer is not None and (batch_idx == 0 or logs_after(self.trainer, batch_idx)):
+        if has_trainer(self) and (batch_idx == 0 or logs_after(self.trainer, batch_idx)):
             self.trainer.progress_bar_metrics["train/loss"] = float(loss.detach())
         return loss
 

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import tempfile
 import warnings
 from dataclasses import asdict
 from pathlib import Path
@@ -15,24 +14,25 @@ from timm.models._hub import save_for_hf
 from torch import Tensor, nn
 
 from lightning_debias.data.photos.preprocessing import Preprocessing
-from lightning_debias.errors import InputError
+from lightning_debias.files.outputs import Outputs
 from lightning_debias.training.classifier import MultiLabelClassifier
 from lightning_debias.training.loading import load_model
 
+_FILES = ("config.json", "model.onnx", "model.onnx.data", "model.safetensors")
 
-def export(ckpt_path: str | Path, out: str | Path) -> list[Path]:
+
+def export(ckpt_path: str | Path, out: str | Path, overwrite: bool = False) -> list[Path]:
     """Write model.onnx and config.json, and for a linear head timm's model.safetensors.
 
     Args:
         ckpt_path: The checkpoint.
-        out: A new or empty folder.
+        out: The folder.
+        overwrite: Replace files in out that this command did not write.
 
     Returns:
         The files.
     """
-    out = Path(out).expanduser().absolute()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} is in use. Give a new or empty folder.")
+    outputs = Outputs("export", Path(out).expanduser().absolute(), _FILES, overwrite, [ckpt_path])
     model = load_model(ckpt_path)
     size = model.preprocessing.image_size
     sample = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
@@ -41,16 +41,16 @@ def export(ckpt_path: str | Path, out: str | Path) -> list[Path]:
         "thresholds": model.thresholds,
         "preprocessing": asdict(model.preprocessing),
     }
-    out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out) as name:  # A failure leaves no half of an export.
-        draft = Path(name)
+    with outputs.drafting() as draft:
         _write_onnx(model, sample, description, draft / "model.onnx")
         if (network := _as_timm(model, sample)) is None:
             rank_zero_info("timm has no network that computes what this one does, so ONNX only.")
             (draft / "config.json").write_text(json.dumps(description, indent=2), encoding="utf-8")
         else:
-            save_for_hf(network, name, description, _timm_args(model), safe_serialization=True)
-        return [file.replace(out / file.name) for file in sorted(draft.iterdir())]
+            save_for_hf(
+                network, str(draft), description, _timm_args(model), safe_serialization=True
+            )
+    return [path for path in outputs.paths if path.exists()]
 
 
 class _Scorer(nn.Module):

@@ -1,6 +1,8 @@
 """Score a folder of photos from a checkpoint alone."""
 
-from collections.abc import Iterator, Sequence
+import csv
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -8,13 +10,14 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_debias.data.photos.decoding import find_photos, load_photo
+from lightning_debias.data.photos.preprocessing import Preprocessing
 from lightning_debias.data.photos.transforms import Transform, build_transform
 from lightning_debias.errors import InputError, check_at_least
+from lightning_debias.files.outputs import Outputs
 from lightning_debias.files.writing import write_csv
-from lightning_debias.runtime.hardware import choose_device
+from lightning_debias.network.network import Network
 from lightning_debias.runtime.progress import tracked
-from lightning_debias.training.classifier import MultiLabelClassifier
-from lightning_debias.training.loading import load_model
+from lightning_debias.workflows.opening import open_network
 
 
 def predict(
@@ -25,6 +28,7 @@ def predict(
     device: str | None = None,
     num_workers: int = 0,
     labels: bool = False,
+    overwrite: bool = False,
 ) -> int:
     """Score a folder of photos: a CSV row an image, with a probability for each class.
 
@@ -38,32 +42,39 @@ def predict(
         device: Such as "cpu" or "cuda:1". By default, the first GPU if there is one.
         num_workers: Processes that decode photos.
         labels: Add a column with the names of the classes that reach the checkpoint's thresholds.
+        overwrite: Replace a file at out that this command did not write.
 
     Returns:
         The number of photos scored.
     """
-    folder, out = Path(images).expanduser(), Path(out).expanduser()
-    paths = find_photos(folder)
-    model = load_model(ckpt_path).to(choose_device(device))
-    if out.exists() and any(out.samefile(Path(p).expanduser()) for p in [ckpt_path, *paths]):
-        raise InputError(f"Writing to {out} would destroy one of the inputs.")
-    if labels and "labels" in model.classes:
+    folder = Path(images).expanduser()
+    paths, network = find_photos(folder), open_network(ckpt_path, device)
+    if labels and "labels" in network.classes:
         raise InputError("A class is named 'labels', so no other column can be.")
-    failures: list[str] = []
-    cuts = list(zip(model.classes, model.thresholds, strict=True))
+    header, failures = ["image", *["labels"] * labels, *network.classes], list[str]()
+    outputs = Outputs.file(
+        "predict",
+        out,
+        overwrite,
+        inputs=[ckpt_path, *paths],
+        predates_receipts=partial(_has_scores, header),
+    )
+    cuts = list(zip(network.classes, network.thresholds, strict=True))
 
     def rows() -> Iterator[Sequence[str | float]]:
-        yield ["image", *["labels"] * labels, *model.classes]
-        for path, result in score_photos(model, paths, batch_size, num_workers):
-            if isinstance(result, str):
-                failures.append(result)
-                continue
+        yield header
+        for path, logits in score_photos(network, paths, batch_size, num_workers, failures.append):
             # In fp32 the sigmoid reaches 1 at a logit of 17, and the ranking would be lost.
-            scores = result.double().sigmoid().tolist()
+            scores = logits.double().sigmoid().tolist()
             names = [name for (name, cut), p in zip(cuts, scores, strict=True) if p >= cut]
             yield [path.relative_to(folder).as_posix(), *["|".join(names)] * labels, *scores]
 
-    write_csv(out, rows())
+    with outputs.drafting() as draft:
+        write_csv(draft / outputs.names[0], rows())
+        if len(failures) == len(paths):
+            raise InputError(
+                "\n  ".join(["No photo can be read, so nothing is written:", *failures])
+            )
     scored = len(paths) - len(failures)
     if failures:
         summary = f"Wrote {scored:,} photos to {out}, but left out {len(failures):,}:"
@@ -72,19 +83,35 @@ def predict(
 
 
 def score_photos(
-    model: MultiLabelClassifier, paths: list[Path], batch_size: int, num_workers: int
-) -> Iterator[tuple[Path, Tensor | str]]:
-    """Yield each photo's path, with its logits or with the reason why it cannot be read."""
+    network: Network,
+    paths: list[Path],
+    batch_size: int,
+    num_workers: int,
+    on_failure: Callable[[str], None],
+) -> Iterator[tuple[Path, Tensor]]:
+    """Yield each readable photo's path and logits. ``on_failure`` is told of the others."""
     check_at_least("batch_size", batch_size, 1)
     check_at_least("num_workers", num_workers, 0)
-    photos = _Photos(paths, build_transform(model.preprocessing))
+    photos = _Photos(paths, build_transform(network.preprocessing or Preprocessing()))
     loader = DataLoader(photos, batch_size, num_workers=num_workers, collate_fn=list)
-    for batch in tracked(loader, len(loader), "Scoring", slow=len(paths) > 100):
-        images = [photo for _, photo in batch if isinstance(photo, Tensor)]
-        with torch.inference_mode():
-            logits = iter(model(torch.stack(images).to(model.device)).cpu() if images else ())
-        for path, photo in batch:
-            yield path, photo if isinstance(photo, str) else next(logits)
+
+    def batches() -> Iterator[tuple[Tensor, list[Path]]]:
+        for batch in tracked(loader, len(loader), "Scoring", slow=len(paths) > 100):
+            for reason in (photo for _, photo in batch if isinstance(photo, str)):
+                on_failure(reason)
+            if read := [item for item in batch if isinstance(item[1], Tensor)]:
+                yield torch.stack([photo for _, photo in read]), [path for path, _ in read]
+
+    for output in network.run(batches()):
+        yield from zip(output.batch[1], output.logits.cpu(), strict=True)
+
+
+def _has_scores(header: list[str], file: Path) -> bool:
+    """Whether a file has this header, and our unrounded probabilities below it."""
+    with file.open(encoding="utf-8", newline="") as lines:
+        is_ours = lines.readline() == ",".join(header) + "\r\n"
+        cells = [row[-1] for row in csv.reader(lines)] if is_ours else []
+    return any(len(cell) > 16 for cell in cells) and all(repr(float(c)) == c for c in cells)
 
 
 class _Photos(Dataset[tuple[Path, Tensor | str]]):

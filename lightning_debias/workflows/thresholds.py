@@ -1,19 +1,12 @@
 """Put a threshold for each class into a checkpoint."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lightning_debias.checkpoints.checkpoint import (
-    Record,
-    check_new_file,
-    read_checkpoint,
-    write_checkpoint,
-)
+from lightning_debias.checkpoints.checkpoint import Checkpoint
+from lightning_debias.files.outputs import Outputs
 from lightning_debias.metrics.thresholds import Thresholds, best_f1_thresholds, checked_thresholds
-from lightning_debias.runtime.hardware import choose_device
-from lightning_debias.training.loading import load_model
-from lightning_debias.workflows.saved_data import data_of, logits_of
+from lightning_debias.workflows.opening import data_of, open_network
 
 
 def set_thresholds(
@@ -22,6 +15,7 @@ def set_thresholds(
     thresholds: Thresholds | None = None,
     device: str | None = None,
     data: dict[str, Any] | None = None,
+    overwrite: bool = False,
 ) -> dict[str, float]:
     """Copy a checkpoint with thresholds that are given, or tuned on its validation split.
 
@@ -32,20 +26,23 @@ def set_thresholds(
             default, each class's best for F1.
         device: Such as "cpu" or "cuda:1". By default, the first GPU if there is one.
         data: Settings of the DataModule that differ from the checkpoint's.
+        overwrite: Replace a file at out that this command did not write.
 
     Returns:
         The thresholds by class.
     """
-    checkpoint, out = read_checkpoint(ckpt_path), check_new_file(out)
-    record = Record.of(checkpoint)
+    checkpoint = Checkpoint.read(ckpt_path)
+    outputs, record = (
+        Outputs.file("thresholds", out, overwrite, inputs=[ckpt_path]),
+        checkpoint.record,
+    )
     if thresholds is None:
         module = data_of(checkpoint, data or {})
         module.setup("validate")
-        table, model = module.table("val"), load_model(ckpt_path).to(choose_device(device))
-        thresholds = best_f1_thresholds(
-            logits_of(model, module.table_dataloader(table)), table.targets
-        )
+        table = module.table("val")
+        logits = open_network(checkpoint, device).logits(module.table_dataloader(table))
+        thresholds = best_f1_thresholds(logits, table.targets)
     values = checked_thresholds(thresholds, record.classes, record.thresholds)
-    replace(record, thresholds=values).add_to(checkpoint)
-    write_checkpoint(checkpoint, out)
+    with outputs.drafting() as draft:
+        checkpoint.changed(thresholds=values).write(draft / outputs.names[0])
     return dict(zip(record.classes, values, strict=True))

@@ -7,9 +7,11 @@ from typing import Literal
 from lightning_debias.data.readers import voc
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.errors import InputError, describe_class_mismatch, some
-from lightning_debias.runtime.hardware import choose_device
-from lightning_debias.training.loading import load_model
+from lightning_debias.files.outputs import Outputs
+from lightning_debias.workflows.opening import open_network
 from lightning_debias.workflows.prediction import score_photos
+
+_ARCHIVE = "results.tar.gz"
 
 
 def write_voc_submission(
@@ -22,6 +24,7 @@ def write_voc_submission(
     batch_size: int = 32,
     device: str | None = None,
     num_workers: int = 0,
+    overwrite: bool = False,
 ) -> Path:
     """Score a VOC split, and write a file for each class and the archive of them all.
 
@@ -35,6 +38,7 @@ def write_voc_submission(
         batch_size: Photos scored at once.
         device: Such as "cpu" or "cuda:1". By default, the first GPU if there is one.
         num_workers: Processes that decode photos.
+        overwrite: Replace files in out that this command did not write.
 
     Returns:
         The archive.
@@ -49,27 +53,24 @@ def write_voc_submission(
         raise InputError(f"{split}.txt lists no photos.")
     if missing := [path for path in paths if not path.is_file()]:
         raise InputError(f"{len(missing):,} {split} photos are missing: {some(missing, 3)}.")
-    model = load_model(ckpt_path).to(choose_device(device))
+    network = open_network(ckpt_path, device)
     classes = list(next(iter(voc.class_lists(release).values()), voc.CLASSES))
-    if set(classes) - set(model.classes):
-        raise InputError(describe_class_mismatch("VOC", classes, "the checkpoint", model.classes))
-    folder = out / "results" / f"VOC{year}" / "Main"
-    folder.mkdir(parents=True, exist_ok=True)
+    if set(classes) - set(network.classes):
+        raise InputError(describe_class_mismatch("VOC", classes, "the checkpoint", network.classes))
+    files = [f"results/VOC{year}/Main/{competition}_cls_{split}_{name}.txt" for name in classes]
+    outputs = Outputs("voc_submission", out, [_ARCHIVE, *files], overwrite)
 
-    logits = []
-    for _, result in score_photos(model, paths, batch_size, num_workers):
-        if isinstance(result, str):  # The server needs a line for every photo.
-            raise InputError(result)
-        logits.append(result.tolist())
-    archive = out / "results.tar.gz"
-    with tarfile.open(archive, "w:gz") as tar:
-        for name in classes:
-            file, column = (
-                folder / f"{competition}_cls_{split}_{name}.txt",
-                model.classes.index(name),
-            )
+    def refuse(reason: str) -> None:
+        raise InputError(reason)  # The server needs a line for every photo.
+
+    logits = [
+        row.tolist() for _, row in score_photos(network, paths, batch_size, num_workers, refuse)
+    ]
+    with outputs.drafting() as draft, tarfile.open(draft / _ARCHIVE, "w:gz") as tar:
+        (draft / files[0]).parent.mkdir(parents=True)
+        for file, column in zip(files, map(network.classes.index, classes), strict=True):
             # Logits, because six decimals of a probability would tie the confident photos.
             lines = (f"{key} {row[column]:f}\n" for key, row in zip(ids, logits, strict=True))
-            file.write_text("".join(lines), encoding="utf-8", newline="\n")
-            tar.add(file, file.relative_to(out))
-    return archive
+            (draft / file).write_text("".join(lines), encoding="utf-8", newline="\n")
+            tar.add(draft / file, file)
+    return out / _ARCHIVE

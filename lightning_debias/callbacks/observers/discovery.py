@@ -1,7 +1,7 @@
 """Find the biased pairs during a run (Singh et al., Sections 3.1 and 4.3)."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -15,21 +15,25 @@ from lightning_debias.bias import BiasedPair, find_biased_pairs, write_pairs
 from lightning_debias.bias.discovery import check_discovery_options
 from lightning_debias.bias.pairs import index_classes
 from lightning_debias.callbacks.tap.pair_callback import PairCallback, check_withholding, our_data
-from lightning_debias.callbacks.tap.passes import evaluating, held_out_batches, validation_loader
-from lightning_debias.callbacks.tap.stage_callback import StartEpoch, checked_start, epoch_number
+from lightning_debias.callbacks.tap.passes import (
+    evaluating,
+    held_out_batches,
+    network_in,
+    validation_loader,
+)
 from lightning_debias.callbacks.tap.training_labels import labels_at_hand
 from lightning_debias.errors import InputError, check_choice, check_fraction
+from lightning_debias.files.outputs import Outputs
 from lightning_debias.network.access import (
     BatchKey,
     Call,
-    find_network,
-    logits_of,
-    pick,
     watch_calls,
 )
+from lightning_debias.network.network import Output
 from lightning_debias.runtime.distributed import join_ranks
 from lightning_debias.runtime.lightning_internals import fast_dev_batches
 from lightning_debias.training.classifier import MultiLabelClassifier
+from lightning_debias.training.stage_callback import StartEpoch, checked_start, epoch_number
 
 Source = Literal["train", "val", "test"]
 
@@ -163,8 +167,12 @@ class BiasDiscovery(PairCallback):
         calls, self._calls = self._calls, []
         if len(calls) == 1 and self.loader is None:
             with isolate_rng():
-                own, theirs = self._logits(trainer, batch), calls[0].output.float()
-            if own.shape != theirs.shape or (own - theirs).abs().max() > 0.02 * theirs.std():
+                (output,) = self._run(trainer, [batch])
+            direct, in_step = output.logits, calls[0].output.float()
+            if (
+                direct.shape != in_step.shape
+                or (direct - in_step).abs().max() > 0.02 * in_step.std()
+            ):
                 raise InputError(
                     f"{self.name} gets other logits from network(images) than validation_step "
                     "does. If the step prepares the images, give inputs= a function of the batch "
@@ -203,20 +211,17 @@ class BiasDiscovery(PairCallback):
         """Return the logits and targets of all ranks' held-out images."""
         logits, labels = [], []
         with evaluating(trainer):
-            for batch in held_out_batches(trainer, self._held_out(trainer), limit):
-                logits.append(self._logits(trainer, batch).cpu())
-                labels.append(self.targets_of(trainer, batch).float().cpu())
+            for output in self._run(
+                trainer, held_out_batches(trainer, self._held_out(trainer), limit)
+            ):
+                logits.append(output.logits.cpu())
+                labels.append(self.targets_of(trainer, output.batch).float().cpu())
         return join_ranks(logits), join_ranks(labels)
 
-    def _logits(self, trainer: Trainer, batch: Any) -> Tensor:
-        network = find_network(trainer.lightning_module, self.network)
-        images = self.inputs(batch) if callable(self.inputs) else pick(batch, self.inputs, "inputs")
-        # The classifier is watched because a network may end in a sigmoid.
-        watching = watch_calls(self.classifier_layer(trainer), copy_output=True)
-        with watching as calls, trainer.precision_plugin.forward_context():
-            network(images)
-        targets, name = self.targets_of(trainer, batch), self.classifier_name(trainer)
-        return logits_of(calls, targets, name, "network(images)").float()
+    def _run(self, trainer: Trainer, batches: Iterable[Any]) -> Iterator[Output]:
+        head, name = self.classifier_layer(trainer), self.classifier_name(trainer)
+        network = network_in(trainer, self.network, head, name, self.class_names(trainer))
+        return network.run(batches, self.inputs, at_head=True)  # It may end in a sigmoid.
 
     def _discover(self, trainer: Trainer) -> None:
         classes, (logits, targets) = self.class_names(trainer), self._measure(trainer)
@@ -254,7 +259,8 @@ class BiasDiscovery(PairCallback):
             free = next(folder / name for name in names if not (folder / name).exists())
             path = Path(self.path or free).expanduser()
             try:
-                write_pairs(path, found, classes)
+                with Outputs.file("fit", path, overwrite=False).drafting() as draft:
+                    write_pairs(draft / path.name, found, classes)
                 rank_zero_info(f"Saved the pairs to {path}.")
             except InputError as error:  # The run is worth more than the file.
                 rank_zero_warn(f"{error} The pairs are still in the run's checkpoints.")

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_debias.bias.groups import Groups, pair_groups
 from lightning_debias.bias.pairs import Pair, PairSource, describe, index_pairs
-from lightning_debias.callbacks.tap.pair_callback import PairCallback
-from lightning_debias.callbacks.tap.stage_callback import StageCallback, StartEpoch
+from lightning_debias.callbacks.tap.changer import StepChanger
 from lightning_debias.callbacks.tap.step import Step
 from lightning_debias.callbacks.tap.tap import Tap, check_served
 from lightning_debias.callbacks.tap.training_labels import labels_at_hand, read_training_labels
@@ -19,10 +18,11 @@ from lightning_debias.errors import InputError, some
 from lightning_debias.network.access import BatchKey
 from lightning_debias.runtime.distributed import sum_over_ranks
 from lightning_debias.runtime.lightning_internals import callbacks_of
+from lightning_debias.training.stage_callback import StageCallback, StartEpoch
 from lightning_debias.training.stages import forget_best_scores
 
 
-class DebiasMethod(PairCallback, StageCallback):
+class DebiasMethod(StepChanger, StageCallback):
     """A method that changes the training steps of any LightningModule.
 
     A subclass overrides one or more of ``relabel``, ``replace_logits``, ``offsets``, ``weights``
@@ -42,7 +42,6 @@ class DebiasMethod(PairCallback, StageCallback):
     Attributes:
         needs_counts: Set this in a subclass to get ``counts``.
         acts_on: The group without whose images the method does nothing, to be warned of.
-        active: Whether the method has started, and has something to work on.
         counts: The (P,) sizes of the pairs' groups in the training set, as floats on the device.
     """
 
@@ -67,43 +66,16 @@ class DebiasMethod(PairCallback, StageCallback):
     def _reset(self) -> None:
         self.active = False
         self.counts = Groups(*torch.zeros(4, 0))
-        self.columns: tuple[Tensor, Tensor] = (torch.zeros(0), torch.zeros(0))
+        self.columns = (torch.zeros(0), torch.zeros(0))
         self._begun_with: list[Pair] | None = None
         self._met = torch.zeros(0)
         self._labels: Tensor | None = None
 
-    def relabel(self, step: Step) -> Tensor | None:
-        """Return the (B, M) targets to give the module in place of the batch's."""
-
-    def replace_logits(self, step: Step) -> Tensor | None:
-        """Return the (B, M) logits to give the module. Only one method in a Trainer may."""
-
-    def offsets(self, step: Step) -> Tensor | None:
-        """Return (B, M) values to add to the logits."""
-
-    def weights(self, step: Step) -> Tensor | None:
-        """Return (B, M) weights for the entries of the module's element-wise loss."""
-
-    def penalties(self, step: Step) -> dict[str, Tensor]:
-        """Return terms to add to the loss. Each is logged as ``train/<name>``."""
-        return {}
-
     def prepare(self, trainer: Trainer) -> None:
         """Find and check whatever else the method needs, before the run's first step."""
 
-    def watched_layers(self) -> list[nn.Module]:
-        """Return the layers whose calls should be in ``step.calls``."""
-        return []
-
-    def check_step(self, step: Step) -> None:
-        """Check the run's first step, even if the method starts later."""
-
     def begin(self, trainer: Trainer) -> None:
         """Act once, before the method's first step. A run resumed after that does not repeat it."""
-
-    def overrides(self, hook: str) -> bool:
-        """Whether this method makes one of the five kinds of change."""
-        return getattr(type(self), hook) is not getattr(DebiasMethod, hook)
 
     def first_epoch(self, trainer: Trainer, module: LightningModule) -> int:
         """Return ``start_epoch``, or the epoch at which discovery gives the pairs, if later."""

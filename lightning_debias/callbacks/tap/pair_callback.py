@@ -59,8 +59,8 @@ class PairCallback(Callback):
 
     def shared(self, trainer: Trainer, setting: str) -> Any:
         """Return this callback's setting, or else the one on which the others agree, or None."""
-        if (own := getattr(self, setting, None)) is not None:
-            return own
+        if (value := getattr(self, setting, None)) is not None:
+            return value
         given = [v for c in pair_callbacks(trainer) if (v := getattr(c, setting, None)) is not None]
         if setting != "train_targets" and any(value != given[0] for value in given):
             raise InputError(f"Give {self.name} its own {setting}=: the other callbacks' differ.")

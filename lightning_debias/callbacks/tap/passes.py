@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
+from torch import nn
 from torch.utils.data import (
     DataLoader,
     DistributedSampler,
@@ -20,8 +21,14 @@ from torch.utils.data import (
 )
 
 from lightning_debias.errors import InputError
+from lightning_debias.network.access import find_network
+from lightning_debias.network.network import Network
 from lightning_debias.runtime.distributed import copy_from_rank_zero, join_ranks
-from lightning_debias.runtime.lightning_internals import fast_dev_batches
+from lightning_debias.runtime.lightning_internals import (
+    batch_on_device,
+    fast_dev_batches,
+    unwrapped_sampler,
+)
 from lightning_debias.runtime.modes import eval_mode
 
 _WHOLE_DATASET = (RandomSampler, DistributedSampler)
@@ -35,6 +42,16 @@ def evaluating(trainer: Trainer) -> Iterator[None]:
     copy_from_rank_zero(module)
     with eval_mode(module), isolate_rng(), torch.no_grad():
         yield
+
+
+def network_in(
+    trainer: Trainer, name: str | None, head: nn.Module, head_name: str, classes: list[str]
+) -> Network:
+    """Return the run's module, or its named part, as a network in the run's precision."""
+    module, precision = find_network(trainer.lightning_module, name), trainer.precision_plugin
+    return Network(
+        module, classes, head=head, head_name=head_name, precision=precision.forward_context
+    )
 
 
 def training_batches(trainer: Trainer) -> Iterator[Any]:
@@ -71,9 +88,7 @@ def validation_loader(trainer: Trainer) -> Any:
 
 def _batches(trainer: Trainer, loader: Any, limit: int | None = None) -> Iterator[Any]:
     for batch in islice(_share(loader, trainer), limit or fast_dev_batches(trainer) or None):
-        batch = trainer.precision_plugin.convert_input(batch)
-        batch = trainer.lightning_module._on_before_batch_transfer(batch)
-        yield trainer.strategy.batch_to_device(batch)
+        yield batch_on_device(trainer, batch)
 
 
 def training_loader(trainer: Trainer) -> DataLoader[Any]:
@@ -111,8 +126,7 @@ def _indices(loader: DataLoader[Any]) -> set[int]:
     """Return the samples that a loader draws on. A sampler may be what separates two splits."""
     batches: Any = loader.batch_sampler
     sampler: Any = loader.sampler if batches is None else getattr(batches, "sampler", batches)
-    # Under DDP, Lightning hides a user's sampler two levels down.
-    sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
+    sampler = unwrapped_sampler(sampler)
     size = len(cast(Sized, loader.dataset))
     if isinstance(sampler, SubsetRandomSampler):
         return {int(index) for index in sampler.indices}

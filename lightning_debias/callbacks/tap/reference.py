@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_debias.checkpoints.checkpoint import read_tensors
+from lightning_debias.checkpoints.tensor_files import read_tensors
 from lightning_debias.errors import InputError
 from lightning_debias.network.access import check_ran_once, layers_by_name, watch_calls
 
@@ -47,11 +47,13 @@ class Reference(nn.Module):
         saved = read_tensors(path)
         state = {k.replace("._orig_mod", ""): v for k, v in saved.get("state_dict", saved).items()}
         names = {layer: name for name, layer in layers_by_name(module).items()}
-        for own, original in ((self.network, network), (self.classifier, classifier)):
+        for copied, original in ((self.network, network), (self.classifier, classifier)):
             prefix = f"{names[original]}." if names[original] else ""
             try:
-                keys = {key: (prefix + key).replace("._orig_mod", "") for key in own.state_dict()}
-                own.load_state_dict({key: state[name] for key, name in keys.items()})
+                keys = {
+                    key: (prefix + key).replace("._orig_mod", "") for key in copied.state_dict()
+                }
+                copied.load_state_dict({key: state[name] for key, name in keys.items()})
             except (KeyError, RuntimeError) as error:
                 raise InputError(
                     f"The reference {path} is not a checkpoint of this model: {error}"

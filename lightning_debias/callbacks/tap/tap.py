@@ -9,9 +9,9 @@ and penalties.
 """
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -19,16 +19,14 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleD
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
+from lightning_debias.callbacks.tap.changer import StepChanger
 from lightning_debias.callbacks.tap.mixing import LossTargets
 from lightning_debias.callbacks.tap.step import Step
 from lightning_debias.errors import InputError
 from lightning_debias.network import access
 from lightning_debias.training.finite import loss_term
 
-if TYPE_CHECKING:
-    from lightning_debias.callbacks.tap.method import DebiasMethod
-
-Steps = dict["DebiasMethod", Step]
+Steps = dict[StepChanger, Step]
 _SOFT_CHECK_STEPS = 50
 
 
@@ -39,7 +37,7 @@ class Tap:
         terms: The last step's loss and penalties, by name and detached.
     """
 
-    def __init__(self, trainer: Trainer, methods: list["DebiasMethod"]) -> None:
+    def __init__(self, trainer: Trainer, methods: Sequence[StepChanger]) -> None:
         self._trainer = trainer
         self._methods = sorted(methods, key=lambda method: method.name)
         self._names = " and ".join(method.name for method in self._methods)
@@ -55,7 +53,7 @@ class Tap:
         self.terms: dict[str, Tensor] = {}
 
     @classmethod
-    def install(cls, trainer: Trainer, methods: list["DebiasMethod"]) -> None:
+    def install(cls, trainer: Trainer, methods: Sequence[StepChanger]) -> None:
         """Put a tap on the run, unless it has one."""
         if not isinstance(trainer.strategy.training_step, cls):
             vars(trainer.strategy)["training_step"] = cls(trainer, methods)
@@ -80,7 +78,7 @@ class Tap:
             if layer is not self._classifier or not torch.is_grad_enabled():
                 return None
             fired.append(True)
-            access.check_logits(logits, targets, self._classifier_name)
+            access.check_logits(logits, targets.shape, self._classifier_name)
             for step in steps.values():
                 step.features, step.logits = (*args, *kwargs.values())[0], logits
             return _altered(logits, active) if active and len(fired) == 1 else None
@@ -163,7 +161,7 @@ def _altered(original: Tensor, active: Steps) -> Tensor:
     return logits
 
 
-def check_served(trainer: Trainer, methods: list["DebiasMethod"]) -> None:
+def check_served(trainer: Trainer, methods: Sequence[StepChanger]) -> None:
     """Raise for a set-up, or a combination of methods, that the tap cannot serve."""
     module, strategy, first = trainer.lightning_module, trainer.strategy, methods[0]
     plain = isinstance(strategy, SingleDeviceStrategy | DDPStrategy)

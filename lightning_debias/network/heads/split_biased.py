@@ -45,8 +45,8 @@ class SplitBiasedHead(Classifier):
 
     def group_logits(self, features: Tensor) -> ByContext:
         """Return (B, M) logits for either group. They differ only for the split classes."""
-        own = F.linear(features, self.weight, self.bias)
-        return ByContext(own, torch.where(self.is_split, self.cooccur(features), own))
+        exclusive = F.linear(features, self.weight, self.bias)
+        return ByContext(exclusive, torch.where(self.is_split, self.cooccur(features), exclusive))
 
     def forward(self, features: Tensor) -> Tensor:
         """Return the (B, M) logits of (B, D) features."""

@@ -8,7 +8,7 @@ from typing import Any, get_args
 import torch
 from torch import nn
 
-from lightning_debias.checkpoints.checkpoint import read_checkpoint
+from lightning_debias.checkpoints.checkpoint import Checkpoint
 from lightning_debias.data import LabelTable, ReadOptions
 from lightning_debias.data.notes import collecting
 from lightning_debias.data.readers import LabelSource
@@ -17,13 +17,13 @@ from lightning_debias.data.score_files import ScoreKind
 from lightning_debias.errors import InputError, check_choice
 from lightning_debias.metrics.thresholds import Thresholds
 from lightning_debias.network.access import BatchKey
+from lightning_debias.network.network import Network
 from lightning_debias.report.audit_words import Origin
-from lightning_debias.runtime.hardware import choose_device
+from lightning_debias.runtime.modes import left_as_found
 from lightning_debias.workflows.auditing import from_files, from_modules
-from lightning_debias.workflows.auditing.result import FILES, Audit
+from lightning_debias.workflows.auditing.result import Audit, audit_outputs
 from lightning_debias.workflows.auditing.search import AuditOptions
-from lightning_debias.workflows.networks import class_names, left_as_found
-from lightning_debias.workflows.saved_data import data_of
+from lightning_debias.workflows.opening import data_of
 
 __all__ = ["Audit", "AuditOptions", "audit", "audit_files"]
 
@@ -40,6 +40,7 @@ def audit(
     score_kind: ScoreKind = "logits",
     thresholds: Thresholds | None = None,
     feature_map: str | None = None,
+    overwrite: bool = False,
     **options: Any,
 ) -> Audit:
     """Find which classes of any network lean on which contexts.
@@ -56,19 +57,22 @@ def audit(
         thresholds: The probability from which a class is reported: one for all, a list, or some by
             name. By default 0.5, or a MultiLabelClassifier's own.
         feature_map: The layer for the activation maps. By default, the last that gives a map.
+        overwrite: Replace files in out that an audit did not write.
         **options: Those of ``AuditOptions``.
     """
     settings = AuditOptions(**options)
     check_choice("score_kind", score_kind, get_args(ScoreKind))
+    if out is not None:
+        audit_outputs(out, overwrite, [options.get("pairs")])
     models = [model] if after is None else [model, after]
-    names = class_names(models[-1], class_names(model, classes))
-    with left_as_found(models):
-        case = from_modules.assemble(
-            models, loader, names, (inputs, targets), score_kind, thresholds, feature_map
-        )
+    names = Network.of(model, classes).classes
+    networks = [Network.of(module, names, thresholds=thresholds) for module in models]
+    networks = [replace(network, score_kind=score_kind) for network in networks]
+    with left_as_found(*models):
+        case = from_modules.assemble(networks, loader, (inputs, targets), feature_map)
         result = Audit.of(case, settings, Origin())
     if out is not None:
-        result.save(out)
+        result.save(out, overwrite)
     return result
 
 
@@ -83,6 +87,7 @@ def audit_files(
     thresholds: Thresholds | None = None,
     device: str | None = None,
     data: dict[str, Any] | None = None,
+    overwrite: bool = False,
     **options: Any,
 ) -> Audit:
     """Audit a checkpoint on its data, or any model from a file of its scores.
@@ -100,6 +105,7 @@ def audit_files(
             name. By default 0.5, or a checkpoint's own.
         device: Such as "cpu" or "cuda:1". By default, the first GPU if there is one.
         data: Settings of the DataModule that differ from the checkpoint's.
+        overwrite: Replace files in out that this command did not write.
         **options: Those of ``AuditOptions``.
     """
     settings, folder = AuditOptions(**options), Path(out).expanduser()
@@ -108,7 +114,7 @@ def audit_files(
         raise InputError("Give --ckpt_path, or else --scores and --labels.")
     data = (data or {}) | ({"root": labels} if labels else {})
     files = [Path(file).expanduser() for file in (ckpt_path or scores, after) if file]
-    _check_folder(folder, [*files, data.get("root"), options.get("pairs")])
+    audit_outputs(folder, overwrite, [*files, data.get("root"), options.get("pairs")])
     loading = {
         "batch_size": data.get("batch_size", 32),
         "num_workers": data.get("num_workers") or 0,
@@ -120,37 +126,26 @@ def audit_files(
     origin = Origin(flags=[(k, str(v)) for k, v in named.items() if v is not None])
     with collecting() as notes:
         if ckpt_path:
-            checkpoint = read_checkpoint(ckpt_path)
+            checkpoint = Checkpoint.read(ckpt_path)
             source, split, table = _labels_of_run(checkpoint, data, split)
             if (config := files[0].parent.parent / "config.yaml").is_file():
-                origin = origin._replace(
-                    config=str(config), methods=list(checkpoint.get("callbacks", ()))
-                )
+                origin = origin._replace(config=str(config), methods=list(checkpoint.callbacks))
             del checkpoint
         else:
             source, table = _labels(data, split)
         read = [
-            from_files.from_checkpoint(file, table, choose_device(device), **loading)
+            from_files.from_checkpoint(file, table, device, **loading)
             if file.suffix in (".ckpt", ".pt", ".pth") or (ckpt_path and file == files[0])
             else from_files.from_score_file(file, table, score_kind)
             for file in files
         ]
-        head = read[0].model.head if read[0].model else None
-        origin = origin._replace(can_refit=isinstance(head, nn.Linear) and head.bias is not None)
+        network = read[0].network
+        origin = origin._replace(can_refit=bool(network and not network.refit_obstacle()))
         case = from_files.assemble(source, split, table, read, thresholds)
         del read
         result = Audit.of(replace(case, notes=list(notes)), settings, origin)
-    result.save(folder)
+    result.save(folder, overwrite)
     return result
-
-
-def _check_folder(folder: Path, inputs: list[Any]) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. Give a folder as --out.")
-    outputs = {(folder / name).resolve() for name in FILES}
-    for file in inputs:
-        if isinstance(file, str | Path) and Path(file).expanduser().resolve() in outputs:
-            raise InputError(f"Writing to {folder} would replace the input {file}.")
 
 
 def _labels(data: dict[str, Any], split: str | None) -> tuple[LabelSource, LabelTable]:
@@ -162,7 +157,7 @@ def _labels(data: dict[str, Any], split: str | None) -> tuple[LabelSource, Label
 
 
 def _labels_of_run(
-    checkpoint: dict[str, Any], data: dict[str, Any], split: str | None
+    checkpoint: Checkpoint, data: dict[str, Any], split: str | None
 ) -> tuple[LabelSource, str, LabelTable]:
     module = data_of(checkpoint, {**data, **({"test_split": split} if split else {})})
     source = module.source

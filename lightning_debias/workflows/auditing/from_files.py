@@ -12,11 +12,9 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader
 
-from lightning_debias.checkpoints.checkpoint import read_checkpoint
+from lightning_debias.checkpoints.checkpoint import Checkpoint
 from lightning_debias.data import LabelTable
-from lightning_debias.data.dataset import PhotoDataset
 from lightning_debias.data.notes import announce, collecting
 from lightning_debias.data.photos.decoding import UnreadablePhotoError, load_photo
 from lightning_debias.data.photos.transforms import build_transform
@@ -27,12 +25,10 @@ from lightning_debias.data.regions import Regions
 from lightning_debias.data.score_files import ScoreKind, match_photos, read_scores
 from lightning_debias.errors import InputError
 from lightning_debias.metrics.thresholds import DEFAULT_THRESHOLD, Thresholds, checked_thresholds
-from lightning_debias.network.saliency import evidence_maps
+from lightning_debias.network.network import Network
 from lightning_debias.report.pictures import as_picture
-from lightning_debias.training.classifier import MultiLabelClassifier
-from lightning_debias.training.loading import load_model
 from lightning_debias.workflows.auditing.case import Case, Outlines, Scored, Viewer
-from lightning_debias.workflows.saved_data import data_of, logits_of
+from lightning_debias.workflows.opening import data_of, open_network
 
 
 @dataclass(frozen=True)
@@ -45,8 +41,7 @@ class Scores:
         classes: The columns of ``logits``.
         logits: The scores.
         strangers: Its photos and classes that have no labels.
-        model: The checkpoint's model.
-        is_object: Feature split's mask, if the checkpoint has one.
+        network: The model itself, if it is at hand.
         trained_on: The photos that the checkpoint's run trained on, if they can be told.
     """
 
@@ -55,8 +50,7 @@ class Scores:
     classes: list[str]
     logits: Tensor
     strangers: tuple[list[str], list[str]]
-    model: MultiLabelClassifier | None = None
-    is_object: Tensor | None = None
+    network: Network | None = None
     trained_on: frozenset[Path] = frozenset()
 
 
@@ -69,19 +63,16 @@ def from_score_file(file: Path, table: LabelTable, kind: ScoreKind) -> Scores:
     return Scores(file, rows, read.classes, read.logits, (photos, read.other_columns))
 
 
-def from_checkpoint(file: Path, table: LabelTable, device: torch.device, **loading: Any) -> Scores:
+def from_checkpoint(file: Path, table: LabelTable, device: str | None, **loading: Any) -> Scores:
     """Score the labels' photos."""
-    model = load_model(file).to(device)
-    photos = PhotoDataset(table, build_transform(model.preprocessing))
-    logits = logits_of(model, DataLoader(photos, **loading))
-    checkpoint, trained_on = read_checkpoint(file), frozenset[Path]()
+    checkpoint, trained_on = Checkpoint.read(file), frozenset[Path]()
+    network = open_network(checkpoint, device)
+    logits = network.logits(network.loader(table, **loading))
     with suppress(InputError), collecting():
         trained_on = frozenset(data_of(checkpoint, {"skip_unreadable": False}).table("train").paths)
-    states = checkpoint.get("callbacks", {}).values()
-    is_object = next((state["is_object"] for state in states if "is_object" in state), None)
-    strangers = [name for name in model.classes if name not in table.classes]
+    strangers = [name for name in network.classes if name not in table.classes]
     rows = {row: row for row in range(len(table))}
-    return Scores(file, rows, model.classes, logits, ([], strangers), model, is_object, trained_on)
+    return Scores(file, rows, network.classes, logits, ([], strangers), network, trained_on)
 
 
 @collector_paused()
@@ -101,8 +92,8 @@ def assemble(
         scores: Of the model, and of its successor if there is one.
         thresholds: In place of the checkpoints'.
     """
-    rows = [row for row in range(len(table)) if all(row in own.rows for own in scores)]
-    classes = [name for name in table.classes if all(name in own.classes for own in scores)]
+    rows = [row for row in range(len(table)) if all(row in read.rows for read in scores)]
+    classes = [name for name in table.classes if all(name in read.classes for read in scores)]
     if not rows or not classes:
         raise InputError("The labels and the scores have no photos, or no classes, in common.")
     kept = table.select(torch.tensor(rows))
@@ -115,19 +106,19 @@ def assemble(
     )
     unmatched = {
         "Labelled photos with no scores": [_name(p, source) for p in expected if p not in paths],
-        "Scored photos with no labels": [name for own in scores for name in own.strangers[0]],
+        "Scored photos with no labels": [name for read in scores for name in read.strangers[0]],
         "Labelled classes with no scores": [name for name in table.classes if name not in classes],
-        "Scored classes with no labels": [name for own in scores for name in own.strangers[1]],
+        "Scored classes with no labels": [name for read in scores for name in read.strangers[1]],
     }
     train = None
     if "train" in source.splits:
         with suppress(InputError):  # An audit does not need the training labels.
             train = source.read("train").with_classes(table.classes)
-    if train and len(source.splits) > 1 and scores[0].model is None and paths & set(train.paths):
+    if train and len(source.splits) > 1 and scores[0].network is None and paths & set(train.paths):
         announce("Some photos are from the train split. A model's faults are smaller on those.")
-    for own in scores:
-        if seen := len(paths & own.trained_on):
-            announce(f"{own.file} trained on {seen:,} of these photos, which hides its faults.")
+    for read in scores:
+        if seen := len(paths & read.trained_on):
+            announce(f"{read.file} trained on {seen:,} of these photos, which hides its faults.")
 
     def photo(row: int) -> Image.Image | None:
         with suppress(UnreadablePhotoError):
@@ -140,7 +131,7 @@ def assemble(
         unscored=[column for column, name in enumerate(table.classes) if name not in classes],
         targets=kept.targets,
         names=[_name(path, source) for path in kept.paths],
-        models=[_scored(own, rows, kept, thresholds) for own in scores],
+        models=[_scored(read, rows, kept, thresholds) for read in scores],
         photo=photo,
         source=f"{source.path.name} ({split})" if split else source.path.name,
         train_targets=train.targets if train else None,
@@ -154,24 +145,23 @@ def _name(path: Path, source: LabelSource) -> str:
     return "/".join(path.parts[len(root) :]) if path.parts[: len(root)] == root else path.name
 
 
-def _scored(own: Scores, rows: list[int], table: LabelTable, given: Thresholds | None) -> Scored:
-    place, model = {name: column for column, name in enumerate(own.classes)}, own.model
+def _scored(read: Scores, rows: list[int], table: LabelTable, given: Thresholds | None) -> Scored:
+    place, model = {name: column for column, name in enumerate(read.classes)}, read.network
     columns = [place.get(name, -1) for name in table.classes]  # The padding is for the unscored.
-    logits = F.pad(own.logits[[own.rows[row] for row in rows]], (0, 1))[:, columns]
-    stated = checked_thresholds(given, own.classes, model.thresholds if model else None)
+    logits = F.pad(read.logits[[read.rows[row] for row in rows]], (0, 1))[:, columns]
+    stated = checked_thresholds(given, read.classes, model.thresholds if model else None)
     thresholds = [[*stated, DEFAULT_THRESHOLD][column] for column in columns]
-    if model is None:
-        return Scored(own.file.name, logits, thresholds)
+    if model is None or model.preprocessing is None:
+        return Scored(read.file.name, logits, thresholds)
     prepare = build_transform(model.preprocessing)
     frame = build_transform(replace(model.preprocessing, mean=(0, 0, 0), std=(1, 1, 1)))
 
     def maps(rows: Sequence[int], name: str) -> dict[str, Tensor]:
         images = torch.stack([prepare(load_photo(table.paths[row])) for row in rows])
-        column = model.classes.index(name)
-        return evidence_maps(model, images.to(model.device), column, is_object=own.is_object)
+        return model.maps(images, name)
 
     viewer = Viewer(maps, lambda row: as_picture(frame(load_photo(table.paths[row]))), frame)
-    return Scored(own.file.name, logits, thresholds, model.pairs, viewer)
+    return Scored(read.file.name, logits, thresholds, model.pairs, viewer)
 
 
 def _outlines(source: LabelSource, split: str, paths: list[Path], rows: Sequence[int]) -> Outlines:
@@ -181,9 +171,9 @@ def _outlines(source: LabelSource, split: str, paths: list[Path], rows: Sequence
 
     def outlines(row: int, *names: str) -> Image.Image | None:
         size = load_photo(paths[row]).size
-        own, other = (regions.mask(paths[row], name, size) for name in names)
-        if own is None or other is None:
+        inside, other = (regions.mask(paths[row], name, size) for name in names)
+        if inside is None or other is None:
             return None
-        return Image.fromarray(np.stack([own, other, own * 0], axis=2) * np.uint8(255))
+        return Image.fromarray(np.stack([inside, other, inside * 0], axis=2) * np.uint8(255))
 
     return outlines

@@ -1,47 +1,40 @@
 """Assemble an audit's case from any network and loader."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_debias.bias.labels import checked
-from lightning_debias.data.score_files import ScoreKind
 from lightning_debias.errors import InputError
-from lightning_debias.metrics.thresholds import Thresholds, checked_thresholds
 from lightning_debias.network.access import BatchKey, pick, pick_targets
-from lightning_debias.network.saliency import evidence_maps
+from lightning_debias.network.network import Network
 from lightning_debias.report.pictures import as_picture
-from lightning_debias.training.classifier import MultiLabelClassifier
 from lightning_debias.workflows.auditing.case import Case, Scored, Viewer
-from lightning_debias.workflows.networks import as_input
 
 _NO_MAPS = "There are no maps, because the model gave no gradient:"
 
 
 def assemble(
-    models: list[nn.Module],
+    networks: list[Network],
     loader: Iterable[Any],
-    classes: list[str],
     keys: tuple[BatchKey, BatchKey],
-    kind: ScoreKind,
-    thresholds: Thresholds | None,
     feature_map: str | None,
 ) -> Case:
     """Score a loader in one pass. No image is kept: those that are shown are fetched again."""
     batches, fetch = _replayable(loader)
-    labels, places, outputs = [], list[tuple[int, int]](), [list[Tensor]() for _ in models]
-    for number, batch in enumerate(batches):
+    classes, labels, logits = networks[0].classes, [], []
+    for batch in batches:
         labels.append(pick_targets(batch, keys[1], len(classes)).cpu())
-        places += [(number, row) for row in range(len(labels[-1]))]
-        for model, own in zip(models, outputs, strict=True):
-            own.append(_logits(model, pick(batch, keys[0], "inputs"), kind))
+        outputs = [output for network in networks for output in network.run([batch], keys[0])]
+        logits.append([output.logits.cpu().double() for output in outputs])
+    places = [(number, row) for number, batch in enumerate(labels) for row in range(len(batch))]
     if not places:
         raise InputError("The loader gave no images.")
-    results = [checked(torch.cat(own), torch.cat(labels)) for own in outputs]
+    results = [checked(torch.cat(parts), torch.cat(labels)) for parts in zip(*logits, strict=True)]
 
     notes = [] if fetch else ["A stream's images cannot be fetched again, so none is shown."]
 
@@ -59,27 +52,24 @@ def assemble(
         pixels = image(row).float().cpu()  # Its normalisation is unknown, so it is stretched.
         return as_picture((pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp(min=1e-9))
 
-    def scored(model: nn.Module, logits: Tensor) -> Scored:
+    def scored(network: Network, logits: Tensor) -> Scored:
         def maps(rows: Sequence[int], name: str) -> dict[str, Tensor]:
             # The figures stand without maps, and a user's network can refuse them in many ways.
             try:
-                images = as_input(torch.stack([image(row) for row in rows]), model)
-                return evidence_maps(model, images, classes.index(name), feature_map)
+                return network.maps(torch.stack([image(row) for row in rows]), name, feature_map)
             except (RuntimeError, IndexError, TypeError) as error:
                 if not any(note.startswith(_NO_MAPS) for note in notes):
                     notes.append(f"{_NO_MAPS} {error}")
                 return {}
 
-        ours = model if isinstance(model, MultiLabelClassifier) else None
-        cuts = checked_thresholds(thresholds, classes, ours.thresholds if ours else None)
-        pairs = ours.pairs if ours else []
-        return Scored(type(model).__name__, logits, cuts, pairs, Viewer(maps, view))
+        cuts = list(network.thresholds)
+        return Scored(network.name, logits, cuts, network.pairs, Viewer(maps, view))
 
     return Case(
         classes=classes,
         targets=results[0][1].to(torch.int8),
         names=[f"batch {batch}, image {row}" for batch, row in places],
-        models=[scored(model, logits) for model, (logits, _) in zip(models, results, strict=True)],
+        models=list(map(scored, networks, (scores for scores, _ in results))),
         photo=photo,
         source="a loader",
         notes=notes,
@@ -109,18 +99,3 @@ def _replayable(loader: Any) -> tuple[Iterable[Any], Callable[[int], Any] | None
         worker_init_fn=loader.worker_init_fn,
     )
     return fixed, fetch
-
-
-@torch.no_grad()
-def _logits(model: nn.Module, images: Any, kind: ScoreKind) -> Tensor:
-    output = model(as_input(images, model))
-    if isinstance(output, Mapping):
-        output = output.get("logits", output)
-    if not isinstance(output, Tensor):
-        raise InputError(
-            f"The model must return a tensor of scores, not a {type(output).__name__}."
-        )
-    output = output.cpu().double()
-    if kind == "probabilities" and ((output < 0) | (output > 1)).any():
-        raise InputError("score_kind is 'probabilities', but the model's scores leave 0 to 1.")
-    return output if kind == "logits" else output.logit()

@@ -1,11 +1,14 @@
 """A finished audit, and its three files."""
 
+import csv
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_debias.files.writing import with_nulls, write_csv, write_text
+from lightning_debias.files.outputs import Outputs
+from lightning_debias.files.writing import unescape, with_nulls, write_csv, write_text
 from lightning_debias.report import audit_words as words
 from lightning_debias.report.audit_words import Origin
 from lightning_debias.report.pages import render
@@ -55,22 +58,48 @@ class Audit:
         """Return the summary."""
         return words.summary_text(self.metrics)
 
-    def save(self, out: str | Path) -> Path:
+    def save(self, out: str | Path, overwrite: bool = False) -> Path:
         """Write report.html, metrics.json and pairs.csv into a folder, and return the first."""
-        page, figures, pairs = (Path(out).expanduser() / name for name in FILES)
-        rows = [
-            [
-                *(pair["biased"], pair["context"], " and ".join(pair["faults"]).replace("_", " ")),
-                *("" if pair[name] is None else pair[name] for name in _FIGURES),
-                *(pair["counts"][group] for group in _GROUPS),
-            ]
-            for pair in self.metrics["pairs"]
-            if pair["chosen"]
-        ]
-        header = ["biased", "context", "fault", *_FIGURES, *(f"{g}_images" for g in _GROUPS)]
+        outputs = audit_outputs(out, overwrite)
+        with outputs.drafting() as draft:
+            self.write(draft, outputs.folder)
+        return outputs.paths[0]
+
+    def write(self, draft: Path, folder: Path) -> None:
+        """Write the files into a draft of the ``folder`` that the page's commands name."""
+        page, figures, pairs = (draft / name for name in FILES)
         shown = {"audit": self.metrics, "exhibits": self.exhibits, "words": words}
-        steps = words.next_steps(self.metrics, self.origin, pairs)
+        steps = words.next_steps(self.metrics, self.origin, folder / pairs.name)
         write_text(page, render("audit.html", steps=steps, **shown))
         write_text(figures, json.dumps(self.metrics, indent=2) + "\n")
-        write_csv(pairs, [header, *rows])
-        return page
+        write_csv(pairs, _pair_rows(self.metrics))
+
+
+def audit_outputs(out: str | Path, overwrite: bool, inputs: Sequence[object] = ()) -> Outputs:
+    """Return an audit's files, or raise if others are in their place."""
+    return Outputs("audit", Path(out).expanduser(), FILES, overwrite, inputs, _is_from_0_2)
+
+
+def _pair_rows(metrics: dict[str, Any]) -> list[list[Any]]:
+    rows = [
+        [
+            *(pair["biased"], pair["context"], " and ".join(pair["faults"]).replace("_", " ")),
+            *("" if pair[name] is None else pair[name] for name in _FIGURES),
+            *(pair["counts"][group] for group in _GROUPS),
+        ]
+        for pair in metrics["pairs"]
+        if pair["chosen"]
+    ]
+    return [["biased", "context", "fault", *_FIGURES, *(f"{g}_images" for g in _GROUPS)], *rows]
+
+
+def _is_from_0_2(file: Path) -> bool:
+    """Whether a file belongs to the audit whose metrics.json is beside it, and is unedited."""
+    metrics = json.loads(file.with_name("metrics.json").read_bytes())
+    rows = _pair_rows(metrics)
+    if file.name == "pairs.csv":
+        with file.open(encoding="utf-8", newline="") as lines:
+            found = [list(map(unescape, row)) for row in csv.reader(lines)]
+        return found == [list(map(str, row)) for row in rows]
+    is_page = file.name == "report.html"
+    return b"<title>Context audit" in file.read_bytes() if is_page else "tests" in metrics

@@ -9,6 +9,7 @@ from torch import nn
 from lightning_debias.callbacks import BiasDiscovery
 from lightning_debias.checkpoints.specs import import_class
 from lightning_debias.errors import InputError
+from lightning_debias.network.network import refit_obstacle
 from lightning_debias.workflows.comparing.plan import Row
 
 Settings = dict[str, Any]
@@ -33,8 +34,11 @@ def check_row(row: Row, settings: Settings, recipe: Settings) -> None:
     if row.refit:
         row.refit.check_file()
         head = settings["model"].get("head")
-        if head and not issubclass(import_class(head["class_path"], nn.Module), nn.Linear):
-            raise InputError(f"refit needs a linear head, not {head['class_path']}.")
+        kind = import_class(head["class_path"], nn.Module) if head else nn.Linear
+        if obstacle := refit_obstacle(
+            kind, bool((head or {}).get("init_args", {}).get("bias", True))
+        ):
+            raise InputError(obstacle)
 
 
 def callback_arguments(settings: Settings, kind: type[Callback]) -> dict[str, Any] | None:

@@ -18,7 +18,7 @@ from lightning_debias.report.comparison_table import PLAIN, TITLES
 from lightning_debias.workflows.comparing.commands import as_stored
 from lightning_debias.workflows.comparing.plan import Row
 from lightning_debias.workflows.comparing.runs import Runs, file_name
-from lightning_debias.workflows.comparing.scoring import Scores, scores_of, starts_of
+from lightning_debias.workflows.comparing.scoring import Scores, refits_of, scores_of
 from lightning_debias.workflows.comparing.setting import Setting, digest
 from lightning_debias.workflows.comparing.tuning import Tuned, tune_knob, tune_refit
 
@@ -73,8 +73,8 @@ class Entries:
             raise InputError("A knob or a refit needs pairs. Give --pairs.")
         checkpoints = [runs.finished(row, variant, seed) for variant in row.variants]
         if row.refit:
-            starts = starts_of(checkpoints[0], setting, row.refit.rewind)
-            return tune_refit(starts, self._index(), setting.folds, row.refit), None
+            candidates = refits_of(checkpoints[0], setting, self._index(), row.refit)
+            return tune_refit(candidates, setting.folds, row.refit), None
         if not row.knob:
             scores, weight = scores_of(checkpoints[0], setting)
             return Tuned(scores, [], {}), weight

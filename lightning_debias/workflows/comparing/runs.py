@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from lightning.pytorch import Callback
 
 from lightning_debias.bias.pairs import Pair, describe
-from lightning_debias.checkpoints.checkpoint import Record, latest_checkpoint, read_checkpoint
+from lightning_debias.checkpoints.checkpoint import Checkpoint, latest_checkpoint
 from lightning_debias.checkpoints.specs import class_path
 from lightning_debias.errors import InputError
 from lightning_debias.files.writing import write_text
@@ -64,7 +64,7 @@ class Runs:
     def pairs(self, seed: int) -> list[Pair]:
         """Return the pairs. The first seed to discover some does so for all."""
         if self.known_pairs() is None:
-            if not (found := Record.of(read_checkpoint(self.first_stage(seed))).pairs):
+            if not (found := Checkpoint.read(self.first_stage(seed)).record.pairs):
                 raise InputError("BiasDiscovery found no pairs to compare on. Give --pairs.")
             with locked(self._folder):
                 if self.known_pairs() is None:
@@ -134,8 +134,8 @@ class Runs:
             return checkpoint
 
     def _used_its_budget(self, checkpoint: Path, epochs: int | None) -> bool:
-        saved, steps = read_checkpoint(checkpoint), self._setting.recipe["trainer"]["max_steps"]
-        return bool(0 < (epochs or 0) <= saved["epoch"] + 1 or 0 < steps <= saved["global_step"])
+        saved, steps = Checkpoint.read(checkpoint), self._setting.recipe["trainer"]["max_steps"]
+        return bool(0 < (epochs or 0) <= saved.epoch + 1 or 0 < steps <= saved.global_step)
 
 
 def file_name(name: str, seed: int) -> str:

@@ -1,24 +1,22 @@
 """A finished run's logits on the comparison's photos."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lightning_debias.checkpoints.checkpoint import read_checkpoint, read_tensors, write_checkpoint
+from lightning_debias.checkpoints.checkpoint import Checkpoint
+from lightning_debias.checkpoints.tensor_files import read_tensors, write_tensors
 from lightning_debias.data import MultiLabelDataModule
-from lightning_debias.errors import InputError
 from lightning_debias.metrics.context import ByContext
-from lightning_debias.network.access import add_hook
 from lightning_debias.network.heads import SplitBiasedHead
-from lightning_debias.runtime.hardware import choose_device
-from lightning_debias.training.classifier import MultiLabelClassifier
-from lightning_debias.training.loading import load_model
+from lightning_debias.network.network import Network
 from lightning_debias.workflows.comparing.setting import Setting, digest
-from lightning_debias.workflows.refitting.features import Features, read_features
-from lightning_debias.workflows.refitting.rewinding import Start, origin_of, rewound_starts
-from lightning_debias.workflows.saved_data import data_of, logits_of
+from lightning_debias.workflows.opening import data_of, open_network
+from lightning_debias.workflows.refitting import RefitOptions
+from lightning_debias.workflows.refitting.in_place import checked_origin, read_starts
+from lightning_debias.workflows.refitting.selection import Candidates
 
 
 class Scores(NamedTuple):
@@ -43,7 +41,7 @@ class Scores(NamedTuple):
 
     def select(self, rows: Tensor | slice) -> "Scores":
         """Return some of the photos."""
-        return Scores(*(own[rows] for own in self))
+        return Scores(*(part[rows] for part in self))
 
 
 def scores_of(checkpoint: Path, setting: Setting) -> tuple[Scores, Tensor | None]:
@@ -53,38 +51,35 @@ def scores_of(checkpoint: Path, setting: Setting) -> tuple[Scores, Tensor | None
     """
     file = checkpoint.with_name(f"scores-{digest(setting.table)}.pt")
     if not file.is_file():
-        model, data = _open(checkpoint, setting)
-        halves: list[Tensor] = []
-
-        def watch(head: nn.Module, args: Any, *_: Any) -> None:
-            if isinstance(head, SplitBiasedHead):
-                halves.append(torch.stack(head.group_logits(*args)).cpu())
-
-        with add_hook(model.head, watch):
-            logits = logits_of(model, data.table_dataloader(setting.table))
-        scores = Scores(logits, *torch.cat(halves, dim=1)) if halves else Scores.of(logits)
-        weight = model.head.weight.detach().cpu() if isinstance(model.head, nn.Linear) else None
-        write_checkpoint({"scores": list(scores), "weight": weight}, file)
+        network, data = _open(checkpoint, setting)
+        loader, head = data.table_dataloader(setting.table), network.head
+        if isinstance(head, SplitBiasedHead):
+            with torch.no_grad():
+                parts = [
+                    torch.stack([logits, *head.group_logits(*given)]).cpu()
+                    for _, logits, given in network.run(loader, at_head=True)
+                ]
+            scores = Scores(*torch.cat(parts, dim=1))
+        else:
+            scores = Scores.of(network.logits(loader))
+        weight = head.weight.detach().cpu() if isinstance(head, nn.Linear) else None
+        write_tensors({"scores": list(scores), "weight": weight}, file)
     saved = read_tensors(file)
     return Scores(*saved["scores"]), saved["weight"]
 
 
-def starts_of(checkpoint: Path, setting: Setting, rewind: bool | str) -> list[Start]:
-    """Return a run's features, on its training photos and ``setting.table``, then any rewound."""
-    model, data = _open(checkpoint, setting)
-    if not isinstance(head := model.head, nn.Linear) or head.bias is None:
-        raise InputError(f"refit needs a linear head with a bias, not a {type(head).__name__}.")
-    origin = origin_of(model, "head", rewind)
-
-    def read() -> tuple[Features, Features]:
-        loaders = (data.table_dataloader(own) for own in (data.table("train"), setting.table))
-        seen, held = (read_features(model, "head", head, loader) for loader in loaders)
-        return seen, held
-
-    given = Start(*read())
-    return [given, *([] if origin is None else rewound_starts(model, origin, given, read))]
+def refits_of(
+    checkpoint: Path, setting: Setting, pairs: list[tuple[int, int]], options: RefitOptions
+) -> Candidates:
+    """Return a run's refits: fitted on its training photos, and applied to ``setting.table``."""
+    network, data = _open(checkpoint, setting)
+    train, held = (data.table_dataloader(table) for table in (data.table("train"), setting.table))
+    starts = read_starts(network, train, held, checked_origin(network, options))
+    return Candidates(starts, pairs, network.thresholds)
 
 
-def _open(checkpoint: Path, setting: Setting) -> tuple[MultiLabelClassifier, MultiLabelDataModule]:
-    data = data_of(read_checkpoint(checkpoint), setting.access, skewed=True)
-    return load_model(checkpoint).to(choose_device(setting.device)), data
+def _open(path: Path, setting: Setting) -> tuple[Network, MultiLabelDataModule]:
+    checkpoint = Checkpoint.read(path)
+    return open_network(checkpoint, setting.device), data_of(
+        checkpoint, setting.access, skewed=True
+    )

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,9 +9,8 @@ from torch import Tensor
 
 from lightning_debias.metrics import context_average_precision
 from lightning_debias.workflows.comparing.scoring import Scores
-from lightning_debias.workflows.refitting.choice import SETTINGS, RefitOptions, choose, is_harmless
-from lightning_debias.workflows.refitting.rewinding import Start, best_start
-from lightning_debias.workflows.refitting.rows import changed_logits, fit_changes
+from lightning_debias.workflows.refitting.choice import RefitOptions
+from lightning_debias.workflows.refitting.selection import Candidates
 
 Folds = Sequence[tuple[Tensor, Tensor]]
 Pairs = Sequence[tuple[int, int]]
@@ -37,7 +35,7 @@ def tune_knob(
     max_loss: float,
 ) -> Tuned:
     """Take the most exclusive mAP within ``max_loss`` of co-occur mAP, or else the least loss."""
-    pooled, chosen = Scores(*(own.clone() for own in plain)), []
+    pooled, chosen = Scores(*(part.clone() for part in plain)), []
     for choosing, scored in folds:
         floor = _figures(plain.select(choosing), targets[choosing], pairs)[1] - max_loss
         tried = {
@@ -50,38 +48,22 @@ def tune_knob(
     return Tuned(pooled, chosen, variants)
 
 
-def tune_refit(starts: Sequence[Start], pairs: Pairs, folds: Folds, options: RefitOptions) -> Tuned:
-    """Refit as the command does. The curve comes from other limits on the loss."""
-    given, *others = starts
-    thresholds = [0.5] * given.held.logits.shape[1]
-    limits = {
-        f"max_cooccur_loss {own}": own for own in sorted({*_REFIT_CURVE, options.max_cooccur_loss})
-    }
-    pooled = {
-        name: given.held.logits.clone() for name in ["rewind alone"] * bool(others) + [*limits]
-    }
-    chosen = []
+def tune_refit(candidates: Candidates, folds: Folds, options: RefitOptions) -> Tuned:
+    """Choose as ``lightning refit`` does. The curve comes from other limits on the loss."""
+    limits = sorted({*_REFIT_CURVE, options.max_cooccur_loss})
+    names = {limit: f"max_cooccur_loss {limit}" for limit in limits}
+    points = ["rewind alone"] * bool(options.rewind) + [*names.values()]
+    pooled, chosen = {name: candidates.given.held.logits.clone() for name in points}, []
     for choosing, scored in folds:
-        allows = partial(is_harmless, given.held.select(choosing), pairs, thresholds, options)
-        start = best_start(given, others, allows, choosing)
-        changes = fit_changes(start.seen, pairs, SETTINGS)
-        held, earlier = start.held.select(choosing), given.held.logits[choosing]
-        for logits in pooled.values():
-            logits[scored] = start.held.logits[scored]
-        for name, limit in limits.items():
-            aim = replace(options, max_cooccur_loss=limit)
-            place = choose(held, pairs, changes, thresholds, aim, earlier).place
-            if place is not None:
-                pooled[name][scored] = changed_logits(
-                    start.held.select(scored), pairs, changes, place
-                )
-            if aim == options:
-                steps = [] if start.share is None else [f"rewind {start.share}"]
-                steps += [] if place is None else [SETTINGS[place].describe()]
-                chosen.append(", ".join(steps) or "no change")
+        for limit, name in names.items():
+            selection = candidates.select(replace(options, max_cooccur_loss=limit), choosing)
+            pooled[name][scored] = selection.logits[scored]
+            if limit == options.max_cooccur_loss:
+                chosen.append(selection.describe())
+                if options.rewind:
+                    pooled["rewind alone"][scored] = selection.start.held.logits[scored]
     curve = {name: Scores.of(logits) for name, logits in pooled.items()}
-    own = next(name for name, limit in limits.items() if limit == options.max_cooccur_loss)
-    return Tuned(curve[own], chosen, curve)
+    return Tuned(curve[names[options.max_cooccur_loss]], chosen, curve)
 
 
 def _figures(scores: Scores, targets: Tensor, pairs: Pairs) -> list[float]:

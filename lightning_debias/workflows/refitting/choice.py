@@ -1,7 +1,6 @@
 """Choose how to refit, on held-out images."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,13 +12,9 @@ from torch import Tensor
 
 from lightning_debias.errors import InputError, check_choice, check_fraction
 from lightning_debias.metrics.resampling import Array, interval, mean_of, pair_figures, resample
-from lightning_debias.workflows.refitting.features import Features
-from lightning_debias.workflows.refitting.rows import Setting, changed_logits
+from lightning_debias.workflows.refitting.rows import SETTINGS
 
 Goal = Literal["exclusive_AP", "false_alarm"]
-SETTINGS = [
-    Setting(*values) for values in itertools.product((0, 0.25, 0.5, 0.75, 1), (1, 10), (0.3, 0.03))
-]
 _LEAST_GAIN = 0.01  # As a share of the figure. A smaller one is not worth a new model.
 _FIGURES = ("exclusive_AP", "cooccur_AP", "false_alarm")
 
@@ -59,60 +54,72 @@ class RefitOptions:
 
 
 class Choice(NamedTuple):
-    """The place of the best of ``SETTINGS``, or None, and the logits and figures it leads to."""
+    """The place of the best of ``SETTINGS``, or None, and the means over the pairs.
+
+    Attributes:
+        place: The setting.
+        before: The figures of the model as it was given.
+        plain: Those of the control: the best refit that knows nothing of the contexts.
+        after: Those of the choice.
+    """
 
     place: int | None
-    logits: Tensor
     before: dict[str, float]
+    plain: dict[str, float]
     after: dict[str, float]
 
 
 def choose(
-    held: Features,
+    targets: Tensor,
     pairs: Sequence[tuple[int, int]],
-    changes: tuple[Tensor, Tensor],
     thresholds: Sequence[float],
     options: RefitOptions,
     given: Tensor,
+    logits_of: Callable[[int | None], Tensor],
 ) -> Choice:
     """Return the best setting within the limit, if a paired bootstrap shows that it helps.
 
-    ``given`` is the logits from before any rewind. The limit counts from the better of the two.
+    ``logits_of`` gives a setting's logits, or those that all start from, and ``given`` is those
+    from before any rewind. The limit counts from the better of these last two.
     """
-    figures = partial(_pair_means, held.targets, pairs, thresholds)
-    sign, logits_of = options.sign, partial(changed_logits, held, pairs, changes)
+    figures, sign, goal = (
+        partial(_pair_means, targets, pairs, thresholds),
+        options.sign,
+        options.goal,
+    )
 
-    def plain(series: dict[str, Array]) -> dict[str, float]:
-        return {name: float(own[0]) for name, own in series.items()}
+    def means(series: dict[str, Array]) -> dict[str, float]:
+        return {name: float(values[0]) for name, values in series.items()}
 
-    drawn = figures(held.logits, 500)
-    before, tried = plain(drawn), [plain(figures(logits_of(n))) for n in range(len(SETTINGS))]
-    original = plain(figures(given))
-    floor = max(before["cooccur_AP"], original["cooccur_AP"]) - options.max_cooccur_loss
+    drawn, before = figures(logits_of(None), 500), means(figures(given))
+    start, tried = means(drawn), [means(figures(logits_of(n))) for n in range(len(SETTINGS))]
+    floor = max(start["cooccur_AP"], before["cooccur_AP"]) - options.max_cooccur_loss
     gains = {
-        index: sign * (own[options.goal] - before[options.goal])
-        for index, own in enumerate(tried)
-        if own["cooccur_AP"] >= floor and not np.isnan(own[options.goal])
+        place: sign * (trial[goal] - start[goal])
+        for place, trial in enumerate(tried)
+        if trial["cooccur_AP"] >= floor and not np.isnan(trial[goal])
     }
     if gains:
         best = max(gains, key=gains.__getitem__)
-        change = figures(logits_of(best), 500)[options.goal] - drawn[options.goal]
-        if gains[best] >= _LEAST_GAIN * before[options.goal] and interval(sign * change)[0] > 0:
-            return Choice(best, logits_of(best), original, tried[best])
-    return Choice(None, held.logits, original, before)
+        change = figures(logits_of(best), 500)[goal] - drawn[goal]
+        if gains[best] >= _LEAST_GAIN * start[goal] and interval(sign * change)[0] > 0:
+            controls = [start, *(tried[place] for place in gains if SETTINGS[place].is_plain)]
+            return Choice(best, before, max(controls, key=lambda c: sign * c[goal]), tried[best])
+    return Choice(None, before, start, start)
 
 
 def is_harmless(
-    given: Features,
+    targets: Tensor,
     pairs: Sequence[tuple[int, int]],
     thresholds: Sequence[float],
     options: RefitOptions,
+    given: Tensor,
     logits: Tensor,
 ) -> bool:
     """Whether other logits keep the given ones' goal, and their co-occur mAP within the limit."""
     if not pairs:
         return True
-    old, new = (_pair_means(given.targets, pairs, thresholds, x) for x in (given.logits, logits))
+    old, new = (_pair_means(targets, pairs, thresholds, x) for x in (given, logits))
     change = {name: new[name][0] - old[name][0] for name in _FIGURES}
     loses = change["cooccur_AP"] < -options.max_cooccur_loss
     return not (loses or options.sign * change[options.goal] < 0)
@@ -130,4 +137,4 @@ def _pair_means(
         pair_figures(logits[:, b].numpy(), labels[:, b], labels[:, c], cuts[b]) for b, c in pairs
     ]
     by_pair = resample(measures, len(labels), resamples)
-    return {name: mean_of([own[name] for own in by_pair]) for name in _FIGURES}
+    return {name: mean_of([pair[name] for pair in by_pair]) for name in _FIGURES}

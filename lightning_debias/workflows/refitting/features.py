@@ -1,16 +1,15 @@
 """The one pass that a refit makes over the images."""
 
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_debias.bias.labels import checked
 from lightning_debias.errors import InputError
-from lightning_debias.network import access
-from lightning_debias.runtime.progress import tracked
-from lightning_debias.workflows.networks import as_input
+from lightning_debias.network.access import BatchKey, pick_targets
+from lightning_debias.network.network import Network
 
 
 class Features(NamedTuple):
@@ -22,27 +21,20 @@ class Features(NamedTuple):
 
     def select(self, rows: Tensor) -> "Features":
         """Return some of the images."""
-        return Features(*(own[rows] for own in self))
+        return Features(*(part[rows] for part in self))
 
 
-@torch.no_grad()
 def read_features(
-    model: nn.Module,
-    name: str,
-    layer: nn.Linear,
-    loader: Iterable[Any],
-    keys: tuple[access.BatchKey, access.BatchKey] = (0, 1),
+    network: Network, loader: Iterable[Any], keys: tuple[BatchKey, BatchKey] = (0, 1)
 ) -> Features:
-    """Return what a model's classifier is given, and returns, for each of a loader's images."""
-    parts, total = [], len(loader) if isinstance(loader, Sized) else 0
-    for batch in tracked(loader, total, "Reading the features", slow=total > 10):
-        labels = access.pick_targets(batch, keys[1], layer.out_features)
-        with access.watch_calls(layer, copy_output=True) as calls:
-            model(as_input(access.pick(batch, keys[0], "inputs"), model))
-        logits, labels = checked(access.logits_of(calls, labels, name, "the model"), labels)
-        values = (*calls[0].args, *calls[0].kwargs.values())[0]
+    """Return what a network's last layer is given, and returns, for each of a loader's images."""
+    parts = []
+    for batch, logits, given in network.run(
+        loader, keys[0], at_head=True, title="Reading the features"
+    ):
+        logits, labels = checked(logits, pick_targets(batch, keys[1], len(network.classes)))
         # Copies, because a view such as a class token would keep its whole map alive.
-        parts.append([own.to("cpu", torch.float32, copy=True) for own in (values, logits, labels)])
+        parts.append([x.to("cpu", torch.float32, copy=True) for x in (given[0], logits, labels)])
     if not parts:
         raise InputError("The loader gave no images.")
     values, logits, labels = map(torch.cat, zip(*parts, strict=True))

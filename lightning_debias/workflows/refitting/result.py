@@ -1,6 +1,6 @@
 """What a refit did."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
@@ -36,6 +36,8 @@ class Refit:
         after: The same, afterwards.
         rates: Each biased class's (precision, recall) at its threshold, before and after.
         rewind: How the model was rewound first, or None if it was not.
+        plain: The same means for the control: any rewind, and the best refit that knows nothing
+            of the contexts. Only the rest of a gain is debiasing.
     """
 
     pairs: list[tuple[str, str]]
@@ -45,6 +47,7 @@ class Refit:
     after: dict[str, float]
     rates: dict[str, tuple[Rates, Rates]]
     rewind: Rewind | None = None
+    plain: dict[str, float] = field(default_factory=dict)
 
     @property
     def changed(self) -> bool:
@@ -63,7 +66,12 @@ class Refit:
                 f"{moved} every class afresh: mAP {100 * before:.1f} -> {100 * after:.1f}. Tune "
                 "any thresholds again."
             )
-        if self.setting:
+        if self.setting and self.setting.is_plain:
+            steps.append(
+                f"Fitted {len(self.rates)} classes further. No debiasing did better than that, so "
+                "the gain only shows that the head was not trained to the end."
+            )
+        elif self.setting:
             steps.append(
                 f"Refitted {len(self.rates)} classes, with an offset of {self.setting.strength} "
                 f"and a weight of {self.setting.weight}."
@@ -82,17 +90,21 @@ class Refit:
         lines = [
             *steps,
             f"These {self.images:,} held-out images chose that, so their gain is a little high.\n",
-            *(
-                f"{title:{width}}  {_change(self.before[k], self.after[k])}"
-                for k, title in _TITLES.items()
-            ),
+            f"{'':{width}}  {'':14}  {'From a plain refit':>18}  {'From debiasing':>14}",
+            *(f"{title:{width}}  {self._parts(k)}" for k, title in _TITLES.items()),
             f"\n{'At the thresholds':{width}}  {'Precision':>14}  {'Recall':>14}",
             *(
-                f"{name:{width}}  " + "  ".join(map(_change, *own))
-                for name, own in self.rates.items()
+                f"{name:{width}}  " + "  ".join(map(_change, *rates))
+                for name, rates in self.rates.items()
             ),
         ]
         return "\n".join(lines)
+
+    def _parts(self, figure: str) -> str:
+        before, after = self.before[figure], self.after[figure]
+        plain = self.plain.get(figure, before)
+        parts = f"{100 * (plain - before):+18.1f}  {100 * (after - plain):+14.1f}"
+        return f"{_change(before, after)}  {parts}"
 
 
 def precision_and_recall(logits: Tensor, labels: Tensor, threshold: float) -> Rates:

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from lightning_debias.errors import InputError
 from lightning_debias.metrics import average_precision
-from lightning_debias.training.classifier import MultiLabelClassifier
-from lightning_debias.training.origin import starting_weights
+from lightning_debias.network.network import Network
 from lightning_debias.workflows.refitting.features import Features
 from lightning_debias.workflows.refitting.rows import fit_afresh
 
@@ -50,7 +49,7 @@ def rewound_starts(
     """Yield the candidates, at one more ``read`` for each share above 0. The model is restored."""
     state = model.state_dict()
     trained = {name: state[name].clone() for name in origin}
-    differs = any(not own.equal(origin[name].to(own)) for name, own in trained.items())
+    differs = any(not now.equal(origin[name].to(now)) for name, now in trained.items())
     for share in SHARES if differs else SHARES[:1]:
         try:
             blend(model, origin, share)
@@ -62,7 +61,7 @@ def rewound_starts(
         if not (seen.values.isfinite().all() and held.values.isfinite().all()):
             continue
         for weight, bias in fit_afresh(seen, _PENALTIES):
-            scored = (own._replace(logits=own.values @ weight.T + bias) for own in (seen, held))
+            scored = (part._replace(logits=part.values @ weight.T + bias) for part in (seen, held))
             yield Start(next(scored), next(scored), share, (weight, bias))
 
 
@@ -92,19 +91,25 @@ def blend(model: nn.Module, origin: Weights, share: float) -> None:
 
 
 def origin_of(
-    model: nn.Module, classifier: str, rewind: bool | str, origin: Weights | None = None
+    network: Network, rewind: bool | str, origin: Weights | None = None
 ) -> Weights | None:
     """Return the checked starting weights outside the classifier, or None for no rewind."""
     if origin is None:
         if not rewind:
             return None
-        if not isinstance(model, MultiLabelClassifier):
+        if network.starting_weights is None:
             raise InputError("To rewind your own module, give its starting weights as origin=.")
-        origin = starting_weights(model, None if rewind is True else rewind)
-    state = model.state_dict()
-    kept = {name: own for name, own in origin.items() if not name.startswith(f"{classifier}.")}
-    for name, own in kept.items():
-        if name not in state or own.shape != state[name].shape:
+        try:
+            origin = network.starting_weights(None if rewind is True else rewind)
+        except InputError as error:
+            raise InputError(
+                "rewind needs the weights that training started from, and takes their file in "
+                f"place of true. {error}"
+            ) from error
+    state, classifier = network.module.state_dict(), network.head_name
+    kept = {name: value for name, value in origin.items() if not name.startswith(f"{classifier}.")}
+    for name, value in kept.items():
+        if name not in state or value.shape != state[name].shape:
             raise InputError(
                 f"The starting weight {name!r} fits nothing in the model, whose state_dict has "
                 f"names such as {next(iter(state))!r}."

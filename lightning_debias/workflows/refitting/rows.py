@@ -1,6 +1,7 @@
 """Fit a linear classifier's biased rows again, on cached features, in several ways at once."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -25,9 +26,44 @@ class Setting(NamedTuple):
     weight: float
     anchor: float
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it only fits further, and knows nothing of the contexts."""
+        return self.strength == 0 and self.weight == 1
+
     def describe(self) -> str:
         """Write the three values."""
         return ", ".join(f"{name} {value}" for name, value in self._asdict().items())
+
+
+SETTINGS = [Setting(*values) for values in product((0, 0.25, 0.5, 0.75, 1), (1, 10), (0.3, 0.03))]
+
+
+class Trials(NamedTuple):
+    """What each of the S ``SETTINGS`` does to K classes.
+
+    Attributes:
+        columns: The classes.
+        rows: The (S, K, D) changes to their weights.
+        biases: The (S, K) changes to their biases.
+        held: Their (S, N, K) new logits on the held-out images.
+    """
+
+    columns: list[int]
+    rows: Tensor
+    biases: Tensor
+    held: Tensor
+
+    def logits(self, earlier: Tensor, place: int) -> Tensor:
+        """Return the held-out images' (N, M) logits after one setting."""
+        return earlier.index_copy(1, torch.tensor(self.columns), self.held[place])
+
+
+def try_settings(seen: Features, held: Features, pairs: Sequence[tuple[int, int]]) -> Trials:
+    """Fit each setting on some images, and apply it to the others."""
+    columns, (rows, biases) = biased_columns(pairs), fit_changes(seen, pairs, SETTINGS)
+    changes = [held.values @ row.T + bias for row, bias in zip(rows, biases, strict=True)]
+    return Trials(columns, rows, biases, held.logits[:, columns] + torch.stack(changes))
 
 
 def biased_columns(pairs: Sequence[tuple[int, int]]) -> list[int]:
@@ -64,17 +100,10 @@ def fit_afresh(seen: Features, penalties: Sequence[float]) -> list[tuple[Tensor,
     """Return a whole classifier's weight and bias for each ridge penalty on the summed loss."""
     problem, labels, known = Regression(seen.values), seen.targets.float(), seen.targets >= 0
     prior = (((labels == 1).sum(dim=0) + 0.5) / (known.sum(dim=0) + 1)).logit()
-    fits = [problem.solve(prior, labels, known.float(), own / len(labels)) for own in penalties]
+    fits = [
+        problem.solve(prior, labels, known.float(), penalty / len(labels)) for penalty in penalties
+    ]
     return [(weight, prior + bias) for weight, bias in fits]
-
-
-def changed_logits(
-    images: Features, pairs: Sequence[tuple[int, int]], changes: tuple[Tensor, Tensor], place: int
-) -> Tensor:
-    """Return the images' logits after one of ``fit_changes``'s settings."""
-    logits = images.logits.clone()
-    logits[:, biased_columns(pairs)] += images.values @ changes[0][place].T + changes[1][place]
-    return logits
 
 
 def _shift(logits: Tensor, earlier: Tensor) -> Tensor:

@@ -53,8 +53,8 @@ def epoch_number(start_epoch: StartEpoch, module: LightningModule) -> int:
 
 def stage_starts(trainer: Trainer, module: LightningModule) -> dict[int, str]:
     """Return the epochs at which a callback's or our module's stages begin, each with its name."""
-    own = module.stages if isinstance(module, MultiLabelClassifier) else []
+    stages = module.stages if isinstance(module, MultiLabelClassifier) else []
     methods = [c for c in callbacks_of(trainer) if isinstance(c, StageCallback)]
-    return {stage.start_epoch: "A stage" for stage in own} | {
+    return {stage.start_epoch: "A stage" for stage in stages} | {
         method.first_epoch(trainer, module): type(method).__name__ for method in methods
     }

@@ -1,0 +1,205 @@
+"""``Network``: any model with what is known of it, and the one pass that runs it over images."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from lightning_debias.bias.labels import checked_classes
+from lightning_debias.data.dataset import PhotoDataset
+from lightning_debias.data.photos.preprocessing import Preprocessing
+from lightning_debias.data.photos.transforms import build_transform
+from lightning_debias.data.score_files import ScoreKind
+from lightning_debias.data.table import LabelTable
+from lightning_debias.errors import InputError, describe_class_mismatch, some
+from lightning_debias.metrics.thresholds import Thresholds, checked_thresholds
+from lightning_debias.network import access
+from lightning_debias.network.saliency import evidence_maps
+from lightning_debias.runtime.modes import eval_mode
+from lightning_debias.runtime.progress import tracked
+
+Inputs = access.BatchKey | Callable[[Any], Any]
+"""Where the images are in a batch, or a function of the batch that returns them."""
+
+
+class Output(NamedTuple):
+    """What a network made of one batch. The tensors are on its device.
+
+    Attributes:
+        batch: The batch, as the loader gave it.
+        logits: (B, M), in at least fp32.
+        head_inputs: What the last layer was given, if that was asked for: the (B, D) features,
+            and then the (B, C, H, W) map if it takes one.
+    """
+
+    batch: Any
+    logits: Tensor
+    head_inputs: tuple[Tensor, ...] = ()
+
+
+@dataclass(frozen=True)
+class Network:
+    """Anything that maps photos to logits. Workflows know a model only as this.
+
+    Attributes:
+        module: Maps a batch of images to (B, M) scores.
+        classes: The M class names.
+        thresholds: The probability from which each is reported.
+        name: What reports call it.
+        preprocessing: How a photo becomes its input, if that is known.
+        head: The layer that gives the logits, if that is known.
+        head_name: That layer's name.
+        pairs: Those that it was trained on.
+        score_kind: What the module returns.
+        object_features: Feature split's (D,) mask of x_o.
+        starting_weights: Gives the weights that training started from, or those of a file.
+        precision: Opens the block in which the module runs, such as autocast's.
+    """
+
+    module: nn.Module
+    classes: list[str]
+    thresholds: Sequence[float] = ()
+    name: str = ""
+    preprocessing: Preprocessing | None = None
+    head: nn.Module | None = None
+    head_name: str = ""
+    pairs: Sequence[tuple[str, str]] = ()
+    score_kind: ScoreKind = "logits"
+    object_features: Tensor | None = None
+    starting_weights: Callable[[str | None], dict[str, Tensor]] | None = None
+    precision: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+    @classmethod
+    def of(
+        cls,
+        module: nn.Module,
+        classes: Sequence[str] | None = None,
+        classifier: str | None = None,
+        thresholds: Thresholds | None = None,
+    ) -> "Network":
+        """Describe any module. One with an ``as_network`` method, as ours has, describes itself."""
+        if classes is None and (classes := getattr(module, "classes", None)) is None:
+            raise InputError("The class names are needed: give classes=[...].")
+        names, describe = checked_classes(classes), getattr(module, "as_network", None)
+        network: Network = (
+            describe() if describe else cls(module, names, name=type(module).__name__)
+        )
+        if network.classes != names:
+            raise InputError(
+                describe_class_mismatch("the model", network.classes, "classes", names)
+            )
+        if classifier is not None:
+            head = access.find_layer(
+                module, classifier, access.likely_classifiers(module, len(names))
+            )
+            network = replace(network, head=head, head_name=classifier)
+        return replace(network, module=module).with_thresholds(thresholds)
+
+    def with_thresholds(self, given: Thresholds | None) -> "Network":
+        """Return it with these thresholds. The other classes keep theirs, or get 0.5."""
+        return replace(self, thresholds=checked_thresholds(given, self.classes, self.thresholds))
+
+    def refit_obstacle(self) -> str | None:
+        """Return why the last layer cannot be refitted, or None if it can."""
+        if self.head is None:
+            likely = access.likely_classifiers(self.module, len(self.classes))
+            return f"refit needs the last layer's name, as classifier=. Likely: {some(likely)}."
+        return refit_obstacle(type(self.head), getattr(self.head, "bias", None) is not None)
+
+    def loader(
+        self, table: LabelTable, batch_size: int = 32, num_workers: int = 0
+    ) -> DataLoader[Any]:
+        """Return batches of a table's photos and labels, prepared as this network needs them."""
+        photos = PhotoDataset(table, build_transform(self.preprocessing or Preprocessing()))
+        return DataLoader(photos, batch_size, num_workers=num_workers)
+
+    def run(
+        self,
+        batches: Iterable[Any],
+        inputs: Inputs = 0,
+        *,
+        at_head: bool = False,
+        title: str | None = "Scoring",
+    ) -> Iterator[Output]:
+        """Yield each batch's output, in eval mode and without gradients. The modes are restored.
+
+        Args:
+            batches: Any loader. Its images are copied to the module's device.
+            inputs: Where they are in a batch.
+            at_head: Keep the last layer's inputs, and take the logits from it, whatever follows.
+            title: That of the progress bar, which a long pass shows. None shows none.
+        """
+        if title and isinstance(batches, Sized):
+            batches = tracked(batches, len(batches), title, slow=len(batches) > 10)
+        with eval_mode(self.module):
+            for batch in batches:
+                images = inputs(batch) if callable(inputs) else access.pick(batch, inputs, "inputs")
+                yield self._at_head(batch, images) if at_head else self._whole(batch, images)
+
+    def logits(self, batches: Iterable[Any]) -> Tensor:
+        """Return the (N, M) logits of a loader's images, on the CPU."""
+        return torch.cat([output.logits.cpu() for output in self.run(batches)])
+
+    def maps(self, images: Tensor, name: str, layer: str | None = None) -> dict[str, Tensor]:
+        """Return (B, H, W) maps of a class's evidence by title, as ``evidence_maps`` does."""
+        column, images = self.classes.index(name), self._on_device(images)
+        with eval_mode(self.module):
+            return evidence_maps(self.module, images, column, layer, self.object_features)
+
+    @torch.no_grad()
+    def _call(self, images: Any) -> Any:
+        with self.precision():
+            return self.module(self._on_device(images))
+
+    def _whole(self, batch: Any, images: Any) -> Output:
+        scores = access.scores_in(self._call(images))
+        if self.score_kind == "logits":
+            return Output(batch, scores.to(torch.promote_types(scores.dtype, torch.float32)))
+        if ((scores < 0) | (scores > 1)).any():
+            raise InputError("score_kind is 'probabilities', but the model's scores leave 0 to 1.")
+        return Output(batch, scores.double().logit())
+
+    def _at_head(self, batch: Any, images: Any) -> Output:
+        assert self.head is not None
+        with access.watch_calls(self.head, copy_output=True) as calls:
+            self._call(images)
+        if len(calls) != 1:
+            raise InputError(
+                f"The layer {self.head_name!r} ran {len(calls)} times in one forward pass, not "
+                "once. The module that maps images to logits must call it as layer(x). A "
+                "callback takes that module's name as network=."
+            )
+        args, kwargs, logits, _ = calls[0]
+        given = inspect.signature(self.head.forward).bind(*args, **kwargs).args
+        count = len(images if isinstance(images, Tensor) else logits)
+        access.check_logits(logits, (count, len(self.classes)), self.head_name)
+        return Output(batch, logits.float(), given)
+
+    def _on_device(self, inputs: Any) -> Any:
+        """Return a copy, which the module may change, on its device and in its precision."""
+        like = next((p for p in self.module.parameters() if p.is_floating_point()), None)
+
+        def convert(tensor: Tensor) -> Tensor:
+            if like is None:
+                return tensor.clone()
+            dtype = like.dtype if tensor.is_floating_point() else None
+            return tensor.to(like.device, dtype, copy=True)
+
+        return apply_to_collection(inputs, Tensor, convert, allow_frozen=True)
+
+
+def refit_obstacle(head: type[nn.Module], has_bias: bool) -> str | None:
+    """Return why a kind of last layer cannot be refitted, or None if it can."""
+    is_linear = issubclass(head, nn.Linear)
+    if is_linear and has_bias:
+        return None
+    return (
+        f"refit needs a linear head with a bias, not a {head.__name__}{' without one' * is_linear}"
+        ". Train it with ContextOffset instead."
+    )

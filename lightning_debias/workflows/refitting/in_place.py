@@ -1,0 +1,145 @@
+"""Refit a network that is in memory."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from lightning_debias.bias.pairs import PairSource, index_pairs, named_pairs
+from lightning_debias.data.holdout import hold_out
+from lightning_debias.errors import InputError
+from lightning_debias.metrics.thresholds import Thresholds
+from lightning_debias.network.access import BatchKey
+from lightning_debias.network.network import Network
+from lightning_debias.runtime.modes import left_as_found
+from lightning_debias.workflows.auditing.case import Case, Scored
+from lightning_debias.workflows.auditing.search import AuditOptions, select
+from lightning_debias.workflows.refitting.choice import RefitOptions
+from lightning_debias.workflows.refitting.features import Features, read_features
+from lightning_debias.workflows.refitting.result import Refit, Rewind, precision_and_recall
+from lightning_debias.workflows.refitting.rewinding import (
+    Start,
+    Weights,
+    blend,
+    origin_of,
+    rewound_starts,
+)
+from lightning_debias.workflows.refitting.rows import SETTINGS, biased_columns
+from lightning_debias.workflows.refitting.selection import Candidates
+
+
+def refit(
+    model: nn.Module,
+    loader: Iterable[Any],
+    classes: Sequence[str] | None = None,
+    classifier: str | None = None,
+    pairs: PairSource | None = None,
+    *,
+    held_out: Iterable[Any] | None = None,
+    origin: Weights | None = None,
+    thresholds: Thresholds | None = None,
+    inputs: BatchKey = 0,
+    targets: BatchKey = 1,
+    **options: Any,
+) -> Refit:
+    """Refit the biased classes' rows of any network's linear classifier, in place.
+
+    Args:
+        model: Takes a batch of images, on the device where it is.
+        loader: The images to fit on, unaugmented, with (B, M) labels of 1, 0 or -1.
+        classes: The M class names. By default, the model's classes attribute.
+        classifier: The name of the ``nn.Linear`` that gives the logits. Not needed for ours.
+        pairs: (biased, context) names, a CSV file or a preset. By default, those that an audit of
+            the held-out images finds.
+        held_out: Images that the model did not train on, which choose the strength. By default
+            half of ``loader``'s, which the model then should not have trained on either.
+        origin: The weights that your own module started from, as a part of its ``state_dict``.
+            Giving them turns ``rewind`` on.
+        thresholds: The probability from which a class is reported: one for all, a list, or some by
+            name. By default 0.5, or a MultiLabelClassifier's own.
+        inputs: Where the images are in a batch.
+        targets: Where the labels are.
+        **options: Those of ``RefitOptions``.
+    """
+    network = Network.of(model, classes, classifier, thresholds)
+    aim, keys = RefitOptions(**options), (inputs, targets)
+    return refit_network(network, loader, held_out, pairs, aim, origin, keys)
+
+
+def refit_network(
+    network: Network,
+    loader: Iterable[Any],
+    held_out: Iterable[Any] | None,
+    pairs: PairSource | None,
+    options: RefitOptions,
+    origin: Weights | None = None,
+    keys: tuple[BatchKey, BatchKey] = (0, 1),
+) -> Refit:
+    """Do what ``refit`` does, to a network."""
+    names, thresholds = network.classes, network.thresholds
+    index = None if pairs is None else index_pairs(named_pairs(pairs), names)
+    origin = checked_origin(network, options, origin)
+    starts = read_starts(network, loader, held_out, origin, keys)
+    given = starts[0]
+    if index is None:
+        scored = Scored("", given.held.logits, list(thresholds))
+        case = Case(names, given.held.targets, [], [scored], lambda _: None, "", given.seen.targets)
+        index = select(case, AuditOptions()).chosen
+    selection = Candidates(starts, index, thresholds).select(options)
+    start, trials, (place, before, plain, after) = selection
+
+    head = cast(nn.Linear, network.head)
+    with torch.no_grad():
+        if origin is not None and start.share is not None and start.classifier:
+            blend(network.module, origin, start.share)
+            head.weight.copy_(start.classifier[0])
+            head.bias.copy_(start.classifier[1])
+        if trials and place is not None:
+            head.weight[trials.columns] += trials.rows[place].to(head.weight)
+            head.bias[trials.columns] += trials.biases[place].to(head.bias)
+
+    labels, old, new = given.held.targets, given.held.logits, selection.logits
+    rates = {
+        names[b]: (
+            precision_and_recall(old[:, b], labels[:, b], thresholds[b]),
+            precision_and_recall(new[:, b], labels[:, b], thresholds[b]),
+        )
+        for b in biased_columns(index)
+    }
+    named = [(names[biased], names[context]) for biased, context in index]
+    setting = None if place is None else SETTINGS[place]
+    rewind = None if start.share is None else Rewind(start.share, given.score(), start.score())
+    return Refit(named, setting, len(labels), before, after, rates, rewind, plain)
+
+
+def checked_origin(
+    network: Network, options: RefitOptions, origin: Weights | None = None
+) -> Weights | None:
+    """Raise unless a network can be refitted, and return the weights to rewind it to, if any."""
+    if obstacle := network.refit_obstacle():
+        raise InputError(obstacle)
+    return origin_of(network, options.rewind, origin)
+
+
+def read_starts(
+    network: Network,
+    loader: Iterable[Any],
+    held_out: Iterable[Any] | None,
+    origin: Weights | None,
+    keys: tuple[BatchKey, BatchKey] = (0, 1),
+) -> list[Start]:
+    """Return the network's features as it is, and then those of each rewound one."""
+    if origin and (held_out is None or any(isinstance(x, Iterator) for x in (loader, held_out))):
+        raise InputError("rewind passes over the images again, so it needs loaders, and held_out=.")
+
+    def read() -> tuple[Features, Features]:
+        with left_as_found(network.module):
+            seen = read_features(network, loader, keys)
+            if held_out is not None:
+                return seen, read_features(network, held_out, keys)
+        half = torch.from_numpy(hold_out(seen.targets.numpy(), None, 0.5, seed=0))
+        return seen.select(~half), seen.select(half)
+
+    given = Start(*read())
+    return [given, *([] if origin is None else rewound_starts(network.module, origin, given, read))]
