@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_debias.errors import some
+from lightning_debias.report.pages import percent
 
 Figures = Mapping[str, Any]
 Option = tuple[str, str]
@@ -159,10 +160,26 @@ def _command(name: str, options: list[Option]) -> str:
     return f"lightning {name} " + " \\\n    ".join(lines)
 
 
+def candidate_rows(metrics: Figures) -> list[list[str]]:
+    """Return the table of candidates, headings first, or nothing if there were none."""
+    candidates = metrics["candidates"]
+    titles = list(dict.fromkeys(title for each in candidates for title in each["figures"]))
+    rows = [
+        [each["name"] + " (chosen)" * each["chosen"]]
+        + [percent(each["figures"].get(title)) for title in titles]
+        for each in candidates
+    ]
+    return rows and [["Candidate", *titles], *rows]
+
+
 def summary_text(metrics: Figures) -> str:
     """Return the summary for a terminal."""
     faults = [line for pair in metrics["pairs"] for line in sentences(pair)]
-    lines = [f"{headline(metrics)}, on {metrics['images']:,} photos."]
+    lines = [f"{headline(metrics)}, on {metrics['images']:,} photos.", *metrics["opening"]]
+    rows = candidate_rows(metrics)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, *cells in rows:
+        lines.append("  ".join(["", name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]))
     lines += [f"- {line}" for line in faults[:_IN_A_TERMINAL]]
     if len(faults) > _IN_A_TERMINAL:
         lines.append(f"- And {len(faults) - _IN_A_TERMINAL} more.")

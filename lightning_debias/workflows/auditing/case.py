@@ -1,6 +1,6 @@
 """What an audit is about: labelled images, and the scores of one model or two."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from PIL import Image
@@ -45,6 +45,21 @@ class Scored:
 
 
 @dataclass(frozen=True)
+class Candidate:
+    """A model that was considered as the successor.
+
+    Attributes:
+        name: What the report calls it.
+        figures: Fractions from held-out photos, by the titles of their columns.
+        chosen: Whether it won.
+    """
+
+    name: str
+    figures: Mapping[str, float]
+    chosen: bool = False
+
+
+@dataclass(frozen=True)
 class Case:
     """N images that every model has scored, and M classes.
 
@@ -60,6 +75,8 @@ class Case:
         unscored: The columns that a model lacks. They can be contexts, and their logits are 0.
         unmatched: What was left out, under a description of each kind.
         notes: What else the reader should know.
+        opening: Sentences that stand just under the headline, such as how the successor was made.
+        candidates: The models that the successor was chosen from, for a table below those.
     """
 
     classes: list[str]
@@ -73,3 +90,5 @@ class Case:
     unscored: Sequence[int] = ()
     unmatched: dict[str, list[str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    opening: Sequence[str] = ()
+    candidates: Sequence[Candidate] = ()

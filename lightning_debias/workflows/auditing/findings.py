@@ -1,5 +1,6 @@
 """An audit's figures, as the plain values of metrics.json."""
 
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,8 @@ def findings(case: Case, selection: Selection, options: AuditOptions) -> dict[st
         "resamples": options.resamples,
         "unmatched": case.unmatched,
         "notes": case.notes,
+        "opening": list(case.opening),
+        "candidates": [asdict(candidate) for candidate in case.candidates],
     }
 
 
