@@ -3,7 +3,13 @@
 from lightning_debias import released
 from lightning_debias.data import MultiLabelDataModule
 from lightning_debias.errors import InputError
-from lightning_debias.network.heads import CCDHead, InterventionalHead, LinearHead, SplitBiasedHead
+from lightning_debias.network.heads import (
+    CCDHead,
+    InterventionalHead,
+    LinearHead,
+    LocalHead,
+    SplitBiasedHead,
+)
 from lightning_debias.training.classifier import MultiLabelClassifier
 from lightning_debias.training.loading import load_model
 from lightning_debias.training.losses import AsymmetricLoss, BinaryCrossEntropyLoss, FocalLoss
@@ -22,6 +28,7 @@ __all__ = [
     "InputError",
     "InterventionalHead",
     "LinearHead",
+    "LocalHead",
     "MultiLabelClassifier",
     "MultiLabelDataModule",
     "SplitBiasedHead",

@@ -11,7 +11,7 @@ from lightning_debias.bias.pairs import PairSource
 from lightning_debias.callbacks.tap.method import DebiasMethod
 from lightning_debias.callbacks.tap.step import Step
 from lightning_debias.errors import check_at_least
-from lightning_debias.network.heads import CCDHead, InterventionalHead
+from lightning_debias.network.heads import CCDHead, InterventionalHead, LocalHead
 from lightning_debias.runtime.distributed import sum_over_ranks
 
 _MEMORY, _LARGEST_MOVE = 1 - 1 / 32, 0.5  # Calibration follows about the last 32 batches.
@@ -113,4 +113,4 @@ def _bias_of(layer: nn.Module) -> Tensor | None:
         return _bias_of(layer[-1])
     if isinstance(layer, CCDHead):
         return layer.classifier.bias
-    return layer.bias if isinstance(layer, nn.Linear | InterventionalHead) else None
+    return layer.bias if isinstance(layer, nn.Linear | InterventionalHead | LocalHead) else None

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_debias.errors import InputError
-from lightning_debias.network.access import find_layer, scores_in
+from lightning_debias.network.access import find_layer, scores_in, watch_calls
 from lightning_debias.network.backbone import Backbone
+from lightning_debias.network.heads import LocalHead
 from lightning_debias.network.layout import as_map
+
+PATCH_MAP = "Patches"
 
 
 def evidence_maps(
@@ -21,8 +24,9 @@ def evidence_maps(
 ) -> dict[str, Tensor]:
     """Return (B, H, W) maps by title, or none if the network has no feature map.
 
-    Each channel is weighted by the class's gradient, summed over all positions. That is Grad-CAM
-    (Selvaraju et al., ICCV 2017), and it is CAM wherever a linear layer follows average pooling.
+    A local head's map is its own probability for each patch. In any other network, each channel
+    is weighted by the class's gradient, summed over all positions. That is Grad-CAM (Selvaraju et
+    al., ICCV 2017), and it is CAM wherever a linear layer follows average pooling.
 
     Args:
         network: In eval mode. It maps images to (B, M) scores.
@@ -31,6 +35,12 @@ def evidence_maps(
         layer: The name of the layer that gives the map. By default, the last that gives one.
         is_object: Feature split's (D,) mask of x_o, for the maps of W_o and W_s as well.
     """
+    heads = [module for module in network.modules() if isinstance(module, LocalHead)]
+    if heads and layer is None:
+        with watch_calls(heads[-1]) as calls, torch.no_grad():
+            network(images)
+            maps = [heads[-1].patch_logits(*call.args, **call.kwargs) for call in calls]
+        return {PATCH_MAP: maps[0][:, column].sigmoid().cpu()} if maps else {}
     watched = list(network.modules()) if layer is None else [find_layer(network, layer)]
     last: list[tuple[nn.Module, Tensor]] = []
 

@@ -18,7 +18,7 @@ from lightning_debias.data.photos.preprocessing import Preprocessing
 from lightning_debias.errors import InputError
 from lightning_debias.metrics.thresholds import Thresholds
 from lightning_debias.network.backbone import Backbone
-from lightning_debias.network.heads import CCDHead, LinearHead, SplitBiasedHead
+from lightning_debias.network.heads import CCDHead, LinearHead, LocalHead, SplitBiasedHead
 from lightning_debias.network.network import Network
 from lightning_debias.runtime.hardware import check_device
 from lightning_debias.runtime.lightning_internals import (
@@ -125,6 +125,9 @@ class MultiLabelClassifier(SavedModule):
 
         sizes = (self.backbone.out_features, len(self.classes))
         self.head, self.head_spec = specs.build_head(head, *sizes)
+        channels = self.backbone.network.num_features
+        if isinstance(self.head, LocalHead) and channels != sizes[0]:  # Layers follow the pooling.
+            self.head, self.head_spec = specs.build_head(head, channels, sizes[1])
         self.loss, self.loss_spec = specs.build_loss(
             BinaryCrossEntropyLoss if loss is None else loss
         )
