@@ -11,9 +11,9 @@ from typing import Any
 from torch import Tensor
 
 from lightning_debias.checkpoints.specs import Spec, plain
-from lightning_debias.checkpoints.tensor_files import read_tensors, write_tensors
 from lightning_debias.data.photos.preprocessing import Preprocessing
 from lightning_debias.errors import InputError, describe_class_mismatch
+from lightning_debias.files.tensors import format_of, read_tensors, write_tensors
 
 FORMAT_VERSION = 1
 _KEY = "lightning_debias"
@@ -88,6 +88,13 @@ class Checkpoint:
     def read(cls, path: str | Path) -> "Checkpoint":
         """Open a file."""
         return cls(read_tensors(path), Path(path).expanduser())
+
+    @classmethod
+    def read_if_ours(cls, path: str | Path) -> "Checkpoint | None":
+        """Open a file, unless the name is that of a model from elsewhere."""
+        path = Path(path).expanduser()
+        contents = read_tensors(path) if path.is_file() and format_of(path) == "torch" else None
+        return cls(contents, path) if isinstance(contents, dict) and _KEY in contents else None
 
     @classmethod
     def complete(

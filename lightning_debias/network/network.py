@@ -4,17 +4,19 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import torch
 from lightning_utilities import apply_to_collection
+from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from lightning_debias.bias.labels import checked_classes
 from lightning_debias.data.dataset import PhotoDataset
 from lightning_debias.data.photos.preprocessing import Preprocessing
-from lightning_debias.data.photos.transforms import build_transform
+from lightning_debias.data.photos.transforms import Transform, build_transform
 from lightning_debias.data.score_files import ScoreKind
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError, describe_class_mismatch, some
@@ -27,13 +29,29 @@ from lightning_debias.runtime.progress import tracked
 Inputs = access.BatchKey | Callable[[Any], Any]
 """Where the images are in a batch, or a function of the batch that returns them."""
 
+Task = Literal["multilabel", "multiclass"]
+"""Whether each class has its own sigmoid, or all share a softmax."""
+
+
+class Saver(NamedTuple):
+    """Writes a network as it now is, in the form that it was read from.
+
+    Attributes:
+        write: Takes the new file, or an empty folder.
+        files: What it writes into a folder. There are none if the form is one file.
+    """
+
+    write: Callable[[Path], None]
+    files: Sequence[str] = ()
+
 
 class Output(NamedTuple):
     """What a network made of one batch. The tensors are on its device.
 
     Attributes:
         batch: The batch, as the loader gave it.
-        logits: (B, M), in at least fp32.
+        logits: (B, M), in at least fp32. For either task, their sigmoid is the probability. Only
+            with ``at_head`` are they the last layer's, as it returned them.
         head_inputs: What the last layer was given, if that was asked for: the (B, D) features,
             and then the (B, C, H, W) map if it takes one.
     """
@@ -60,6 +78,11 @@ class Network:
         object_features: Feature split's (D,) mask of x_o.
         starting_weights: Gives the weights that training started from, or those of a file.
         precision: Opens the block in which the module runs, such as autocast's.
+        task: A multiclass module may return a last column for all other classes together.
+        transform: Its library's own steps from a photo to its input. ``preprocessing`` is then
+            only the nearest description of them.
+        saver: Writes a copy of a model that is not one of our checkpoints.
+        fixed_because: Why its last layer cannot be refitted, if its loader knows a reason.
     """
 
     module: nn.Module
@@ -74,6 +97,10 @@ class Network:
     object_features: Tensor | None = None
     starting_weights: Callable[[str | None], dict[str, Tensor]] | None = None
     precision: Callable[[], AbstractContextManager[Any]] = nullcontext
+    task: Task = "multilabel"
+    transform: Transform | None = None
+    saver: Saver | None = None
+    fixed_because: str = ""
 
     @classmethod
     def of(
@@ -107,17 +134,34 @@ class Network:
 
     def refit_obstacle(self) -> str | None:
         """Return why the last layer cannot be refitted, or None if it can."""
+        if self.fixed_because:
+            return f"{self.name} cannot be refitted: {self.fixed_because}."
+        if self.task == "multiclass":
+            return (
+                f"refit is for a sigmoid on each class, but {self.name} has a softmax. If it was "
+                "trained with sigmoids, give --task multilabel."
+            )
         if self.head is None:
             likely = access.likely_classifiers(self.module, len(self.classes))
             return f"refit needs the last layer's name, as classifier=. Likely: {some(likely)}."
         return refit_obstacle(type(self.head), getattr(self.head, "bias", None) is not None)
 
+    @property
+    def prepare(self) -> Transform:
+        """The function from an RGB photo to its input."""
+        return self.transform or build_transform(self.preprocessing or Preprocessing())
+
+    def frame(self, picture: Image.Image) -> Tensor:
+        """Return a picture resized and cropped as its inputs are, as (3, H, W) from 0 to 1."""
+        steps = self.preprocessing or Preprocessing()
+        mean, std = torch.tensor([steps.mean, steps.std]).view(2, 3, 1, 1)
+        return (self.prepare(picture) * std + mean).clamp(0, 1)
+
     def loader(
         self, table: LabelTable, batch_size: int = 32, num_workers: int = 0
     ) -> DataLoader[Any]:
         """Return batches of a table's photos and labels, prepared as this network needs them."""
-        photos = PhotoDataset(table, build_transform(self.preprocessing or Preprocessing()))
-        return DataLoader(photos, batch_size, num_workers=num_workers)
+        return DataLoader(PhotoDataset(table, self.prepare), batch_size, num_workers=num_workers)
 
     def run(
         self,
@@ -160,7 +204,10 @@ class Network:
     def _whole(self, batch: Any, images: Any) -> Output:
         scores = access.scores_in(self._call(images))
         if self.score_kind == "logits":
-            return Output(batch, scores.to(torch.promote_types(scores.dtype, torch.float32)))
+            logits = scores.to(torch.promote_types(scores.dtype, torch.float32))
+            if self.task == "multiclass":
+                logits = softmax_log_odds(logits)[:, : len(self.classes)]
+            return Output(batch, logits)
         if ((scores < 0) | (scores > 1)).any():
             raise InputError("score_kind is 'probabilities', but the model's scores leave 0 to 1.")
         return Output(batch, scores.double().logit())
@@ -192,6 +239,14 @@ class Network:
             return tensor.to(like.device, dtype, copy=True)
 
         return apply_to_collection(inputs, Tensor, convert, allow_frozen=True)
+
+
+def softmax_log_odds(logits: Tensor) -> Tensor:
+    """Return the (B, M) values whose sigmoid is the softmax of these logits."""
+    log_p, top = logits.log_softmax(dim=1), logits.argmax(dim=1, keepdim=True)
+    # 1 - p rounds to 0 for a confident class, so there the other classes are summed.
+    others = log_p.scatter(1, top, -torch.inf).logsumexp(dim=1, keepdim=True)
+    return log_p - (-log_p.exp()).log1p().scatter(1, top, others)
 
 
 def refit_obstacle(head: type[nn.Module], has_bias: bool) -> str | None:

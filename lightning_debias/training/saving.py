@@ -12,10 +12,10 @@ from typing_extensions import Self
 
 from lightning_debias.checkpoints import specs
 from lightning_debias.checkpoints.checkpoint import Checkpoint, Record
-from lightning_debias.checkpoints.tensor_files import numpy_values_allowed, without_numpy
 from lightning_debias.checkpoints.transfer import Donor
 from lightning_debias.data.photos.preprocessing import Preprocessing
 from lightning_debias.errors import InputError, describe_class_mismatch
+from lightning_debias.files.tensors import numpy_values_allowed, without_numpy
 from lightning_debias.metrics.thresholds import Thresholds, checked_thresholds
 from lightning_debias.network.backbone import Backbone
 from lightning_debias.runtime.lightning_internals import has_trainer

@@ -1,24 +1,84 @@
 """Open a saved model as a ``Network``, and the data that its run had."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
+
+from torch.utils.data import DataLoader
 
 from lightning_debias.checkpoints.checkpoint import Checkpoint
 from lightning_debias.data import MultiLabelDataModule
 from lightning_debias.errors import InputError
+from lightning_debias.network.loaders import ModelOptions, read_outside
+from lightning_debias.network.loaders.class_map import with_class_map
 from lightning_debias.network.network import Network
 from lightning_debias.runtime.hardware import choose_device, default_workers
+from lightning_debias.runtime.notes import announce
 from lightning_debias.training.loading import model_of
 
 
-def open_network(saved: Checkpoint | str | Path, device: str | None = None) -> Network:
-    """Return a checkpoint's network, on the named device or else the first GPU, if there is one."""
-    checkpoint = saved if isinstance(saved, Checkpoint) else Checkpoint.read(saved)
-    network = model_of(checkpoint).to(choose_device(device)).as_network()
-    name = checkpoint.path.name if checkpoint.path else network.name
-    return replace(network, name=name, object_features=checkpoint.object_features)
+@dataclass(frozen=True)
+class SavedModel:
+    """A network, and the checkpoint that it is from if that is one of ours."""
+
+    network: Network
+    checkpoint: Checkpoint | None = None
+
+    @classmethod
+    def open(
+        cls,
+        saved: Checkpoint | str | Path,
+        device: str | None = None,
+        options: ModelOptions | None = None,
+    ) -> "SavedModel":
+        """Open anything that ``open_network`` does."""
+        options, place = options or ModelOptions(), choose_device(device)
+        if checkpoint := saved if isinstance(saved, Checkpoint) else Checkpoint.read_if_ours(saved):
+            network = model_of(checkpoint).as_network()
+            name = checkpoint.path.name if checkpoint.path else network.name
+            network = replace(network, name=name, object_features=checkpoint.object_features)
+            if unused := [f"--{option}" for option in options.given() if option != "class_map"]:
+                announce(f"{name} describes itself, so it does not use {', '.join(unused)}.")
+        else:
+            assert not isinstance(saved, Checkpoint)
+            network = read_outside(saved, options, place).as_network(options)
+        network.module.to(place)
+        if options.class_map is not None:
+            network = with_class_map(network, options.class_map)
+        return cls(network, checkpoint)
+
+    def data(self, overrides: Mapping[str, Any], skewed: bool = False) -> MultiLabelDataModule:
+        """Return a checkpoint's ``data_of``, or else the data set that the overrides name."""
+        if self.checkpoint:
+            return data_of(self.checkpoint, overrides, skewed)
+        if "root" not in overrides:
+            raise InputError(
+                f"{self.network.name} does not say where its data is. Give --data.root."
+            )
+        workers = default_workers(overrides.get("num_workers"))
+        return MultiLabelDataModule(**{**overrides, "num_workers": workers})
+
+    def loader(self, data: MultiLabelDataModule, role: str) -> DataLoader[Any]:
+        """Return the "train", "val" or "test" photos in order, with the network's classes."""
+        table = data.table(role).with_classes(self.network.classes)
+        if self.checkpoint:  # Its DataModule prepares photos as it does, and can cache them.
+            return data.table_dataloader(table)
+        return self.network.loader(table, data.batch_size, data.num_workers or 0)
+
+
+def open_network(
+    saved: Checkpoint | str | Path, device: str | None = None, options: ModelOptions | None = None
+) -> Network:
+    """Return a saved model's network.
+
+    Args:
+        saved: One of our checkpoints, a timm or transformers folder or hub name, a file of weights,
+            or an ONNX file.
+        device: By default, the first GPU if there is one.
+        options: What the model's own files leave unsaid.
+    """
+    return SavedModel.open(saved, device, options).network
 
 
 def data_of(

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_debias.checkpoints.tensor_files import read_tensors
 from lightning_debias.errors import InputError
+from lightning_debias.files.tensors import read_tensors
 from lightning_debias.network.access import check_ran_once, layers_by_name, watch_calls
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_debias.checkpoints.checkpoint import Checkpoint
-from lightning_debias.checkpoints.tensor_files import read_tensors, write_tensors
 from lightning_debias.data import MultiLabelDataModule
+from lightning_debias.files.tensors import read_tensors, write_tensors
 from lightning_debias.metrics.context import ByContext
 from lightning_debias.network.heads import SplitBiasedHead
 from lightning_debias.network.network import Network

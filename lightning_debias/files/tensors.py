@@ -1,0 +1,93 @@
+"""Files of tensors and plain values: written whole, and opened without running anyone's code."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from lightning_debias.errors import InputError
+from lightning_debias.files.writing import replacing
+
+# Release 0.2 stored the NumPy numbers and strings that it was given. These rebuild only those.
+_scalar = np.float64().__reduce__()[0]
+_NUMPY_VALUES: list[Any] = [
+    *((_scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
+    np.dtype,
+    *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"},
+]
+
+
+def format_of(file: Path) -> Literal["torch", "safetensors", "ONNX"]:
+    """Tell the formats of weights apart by their first bytes, whatever the file is named."""
+    with file.open("rb") as stream:
+        start = stream.read(9)
+    if start[8:] == b"{":  # The length of a JSON header, and then that header.
+        return "safetensors"
+    return "ONNX" if start[:1] == b"\x08" else "torch"  # Protobuf's tag for the IR version.
+
+
+def read_tensors(path: str | Path) -> dict[str, Any]:
+    """Open anyone's checkpoint on the CPU, without unpickling any object."""
+    path = Path(path).expanduser()
+    if not path.is_file():
+        raise InputError(f"There is no checkpoint file at {path}.")
+    if (kind := format_of(path)) != "torch":
+        raise InputError(
+            f"{path} is a model in {kind} format, but a checkpoint is needed here. `lightning "
+            "audit`, `predict` and `refit` take it as it is."
+        )
+    try:
+        # timm's training script stores its flags as a Namespace, which holds only values.
+        with numpy_values_allowed(), torch.serialization.safe_globals([argparse.Namespace]):
+            contents: dict[str, Any] = without_numpy(torch.load(path, "cpu", weights_only=True))
+    except Exception as error:  # A damaged archive can fail in nearly any way.
+        raise InputError(
+            f"Cannot open {path}: it is damaged, or not a checkpoint of plain tensors and values "
+            f"({type(error).__name__}). If it holds Python objects, save its state_dict alone."
+        ) from error
+    return contents
+
+
+def write_tensors(contents: dict[str, Any], path: Path) -> None:
+    """Write a file whole, or not at all."""
+    with replacing(path) as draft, draft.open("wb") as file:
+        torch.save(without_numpy(contents), file)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read_safetensors(path: Path) -> tuple[dict[str, Any], dict[str, str] | None]:
+    """Return a safetensors file's tensors and its metadata."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return {name: file.get_tensor(name) for name in file.offset_keys()}, file.metadata()
+    except safetensors.SafetensorError as error:
+        raise InputError(f"Cannot open {path}: it is damaged ({error}).") from error
+
+
+def write_safetensors(
+    tensors: dict[str, Any], path: Path, metadata: dict[str, str] | None = None
+) -> None:
+    """Write a safetensors file whole, or not at all."""
+    # The format refuses tensors that share memory, or have gaps in it.
+    copies = {k: v.clone(memory_format=torch.contiguous_format) for k, v in tensors.items()}
+    with replacing(path) as draft:
+        safetensors.torch.save_file(copies, draft, metadata)
+
+
+def without_numpy(value: Any) -> Any:
+    """Return nested values with Python's numbers and strings in place of NumPy's."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if type(value) is dict:  # A state_dict, which is ordered, has only tensors and metadata.
+        return {without_numpy(key): without_numpy(item) for key, item in value.items()}
+    return type(value)(map(without_numpy, value)) if type(value) in (list, tuple) else value
+
+
+def numpy_values_allowed() -> torch.serialization.safe_globals:
+    """Return a block within which ``weights_only`` also opens NumPy's numbers and strings."""
+    return torch.serialization.safe_globals(_NUMPY_VALUES)

@@ -1,0 +1,155 @@
+"""What every loader returns, and how that and the user's options become a ``Network``."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from timm.data import create_transform  # type: ignore[attr-defined]
+from timm.data.constants import DEFAULT_CROP_PCT
+from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
+from torch import Tensor, nn
+
+from lightning_debias.bias.labels import checked_classes
+from lightning_debias.data.photos.preprocessing import Preprocessing
+from lightning_debias.data.photos.transforms import Transform
+from lightning_debias.errors import InputError
+from lightning_debias.files.text import read_lines
+from lightning_debias.network.access import scores_in, watch_calls
+from lightning_debias.network.loaders.options import ModelOptions
+from lightning_debias.network.network import Network, Saver, Task
+from lightning_debias.runtime.notes import announce
+
+
+@dataclass(frozen=True)
+class OutsideModel:
+    """A model that was trained elsewhere, with as much as its files say of it.
+
+    Attributes:
+        name: What reports call it.
+        module: Maps images to logits. It is on the CPU, in eval mode.
+        saver: Writes it back.
+        photos: How photos are prepared, under the keys of timm's data config.
+        transform: Its library's own steps, if timm's with ``photos`` would differ.
+        classes: The names of its outputs.
+        task: What turns its logits into probabilities.
+        thresholds: The probability from which each class is reported.
+        starting_weights: As for ``Network``.
+        fixed_because: Why it cannot be refitted, should no linear layer give its logits.
+    """
+
+    name: str
+    module: nn.Module
+    saver: Saver
+    photos: dict[str, Any] = field(default_factory=dict)
+    transform: Transform | None = None
+    classes: Sequence[str] | None = None
+    task: Task | None = None
+    thresholds: Sequence[float] = ()
+    starting_weights: Callable[[str | None], dict[str, Tensor]] | None = None
+    fixed_because: str = "its logits do not come from one linear layer"
+
+    def as_network(self, options: ModelOptions) -> Network:
+        """Complete the description from the options, or name those that are still needed."""
+        preprocessing, transform = self.preparation(options)
+        count, head_name = self.try_out(transform)
+        given = options.classes
+        if isinstance(given, str | Path):
+            given = [name for _, name in read_lines(Path(given).expanduser())]
+        classes = self.class_names(count) if given is None else checked_classes(given)
+        if len(classes) != count:
+            raise InputError(
+                f"{self.name} has {count:,} outputs, and {len(classes) or 'no'} names for them. "
+                "Give them in order, as --classes [a,b,...] or as a file with one a line."
+            )
+        task = options.task or self.task or ("multiclass" if self._imagenet(count) else None)
+        if task is None:
+            announce(
+                f"{self.name} does not state its task, so each class gets a sigmoid. If it was "
+                "trained with a softmax, give --task multiclass."
+            )
+        return Network(
+            self.module,
+            classes,
+            self.thresholds,
+            self.name,
+            preprocessing,
+            self.module.get_submodule(head_name) if head_name else None,
+            head_name,
+            starting_weights=self.starting_weights,
+            task=task or "multilabel",
+            transform=transform,
+            saver=self.saver,
+            fixed_because="" if head_name else self.fixed_because,
+        ).with_thresholds(None)
+
+    def preparation(self, options: ModelOptions) -> tuple[Preprocessing, Transform]:
+        """Return the nearest description of how photos are prepared, and the steps themselves."""
+        given = options.given()
+        changes: dict[str, Any] = {}
+        if options.image_size is not None:
+            changes["input_size"] = (3, options.image_size, options.image_size)
+        if options.resize == "squash":
+            changes |= {"crop_mode": "squash", "crop_pct": 1.0}
+        elif options.resize or (options.crop_pct and "crop_mode" not in self.photos):
+            changes |= {"crop_mode": "center", "crop_pct": DEFAULT_CROP_PCT}
+        changes |= {
+            k: given[k] for k in given.keys() & {"crop_pct", "interpolation", "mean", "std"}
+        }
+        config = {"interpolation": "bilinear"} | self.photos | changes
+        flags = {"input_size": "--image_size", "crop_mode": "--resize", "mean": "--mean"}
+        if needed := [
+            flag for key, flag in (flags | {"std": "--std"}).items() if key not in config
+        ]:
+            raise InputError(
+                f"{self.name} does not say how its photos are prepared. Give {', '.join(needed)}."
+            )
+        described = Preprocessing(
+            config["input_size"][-1],
+            "squash" if config["crop_mode"] == "squash" else "crop",
+            config["interpolation"],
+            tuple(config["mean"]),
+            tuple(config["std"]),
+        )
+        return described, (None if changes else self.transform) or create_transform(**config)
+
+    @torch.no_grad()
+    def try_out(self, transform: Transform) -> tuple[int, str]:
+        """Run it once. Return its number of outputs, and any linear layer that gave them."""
+        images = transform(Image.new("RGB", (320, 240), "grey"))[None]
+        layers = [(n, m) for n, m in self.module.named_modules() if isinstance(m, nn.Linear)]
+        with ExitStack() as hooks:
+            watched = {name: hooks.enter_context(watch_calls(layer)) for name, layer in layers}
+            try:
+                dtype = layers[0][1].weight.dtype if layers else None
+                scores = scores_in(self.module(images.to(dtype=dtype)))
+            except Exception as error:  # Each library refuses an input in its own way.
+                raise InputError(
+                    f"{self.name} fails on an input of shape {tuple(images.shape)}. Is "
+                    f"--image_size right? {error}"
+                ) from error
+        if scores.ndim != 2:
+            raise InputError(
+                f"{self.name} is not a classifier: it returns {tuple(scores.shape)} for one photo."
+            )
+        heads = (name for name, calls in watched.items() if calls and calls[0].output is scores)
+        return scores.shape[1], next(heads, "")
+
+    def class_names(self, count: int) -> list[str]:
+        """Return the names that it states or ImageNet's, if any. Namesakes get their index."""
+        names = list(map(str, self.classes or ()))
+        if imagenet := self._imagenet(count):
+            names = [imagenet.index_to_description(index) for index in range(count)]
+            announce(f"The {count:,} outputs of {self.name} are taken for ImageNet's classes.")
+        uses = Counter(names)
+        return [name if uses[name] == 1 else f"{name} ({n})" for n, name in enumerate(names)]
+
+    def _imagenet(self, count: int) -> ImageNetInfo | None:
+        """Recognise ImageNet's classes as timm does: by their number, if they have no names."""
+        subset = infer_imagenet_subset({"num_classes": count})
+        info = ImageNetInfo(subset) if subset else None
+        return info if info and (not self.classes or self.classes == info.label_names()) else None

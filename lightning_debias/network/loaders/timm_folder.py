@@ -1,0 +1,64 @@
+"""A timm model with its config.json: in a folder, such as our export's, or on the hub."""
+
+import shutil
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import timm
+from timm.data.config import resolve_model_data_config
+from torch import Tensor
+
+from lightning_debias.errors import InputError
+from lightning_debias.files.tensors import write_safetensors, write_tensors
+from lightning_debias.network.backbone import Backbone
+from lightning_debias.network.loaders.options import ModelOptions
+from lightning_debias.network.loaders.outside import OutsideModel
+from lightning_debias.network.network import Saver
+
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin", "pytorch_model.pth", "model.pth")
+
+
+def read_timm(
+    source: Path | str, config_file: Path, config: dict[str, Any], options: ModelOptions
+) -> OutsideModel:
+    """Open a folder, or a name on the hub."""
+    is_local = isinstance(source, Path)
+    args = dict(options.backbone_args or {})
+    if options.image_size and config.get("pretrained_cfg", config).get("fixed_input_size"):
+        args["img_size"] = options.image_size
+    try:
+        name = f"{'local-dir' if is_local else 'hf-hub'}:{source}"
+        module: Any = timm.create_model(name, pretrained=True, **args).eval()
+    except Exception as error:  # timm's, torch's and the hub's errors share no narrower base.
+        raise InputError(f"timm cannot load {source}: {error}") from error
+    if not module.num_classes:
+        raise InputError(f"{source} has no classifier. To train one, give it as --model.backbone.")
+    weights = [file for file in _WEIGHTS if Path(source, file).exists()] or [_WEIGHTS[0]]
+
+    def write(folder: Path) -> None:
+        shutil.copyfile(config_file, folder / "config.json")
+        state = {key: value.cpu() for key, value in module.state_dict().items()}
+        for file in weights:
+            (write_safetensors if file == _WEIGHTS[0] else write_tensors)(state, folder / file)
+
+    stated = module.pretrained_cfg
+    names = config.get("label_names") or stated.get("label_names")
+    if isinstance(names, dict):  # By index, with gaps.
+        names = [names.get(str(index), str(index)) for index in range(module.num_classes)]
+    origin = ".".join(filter(None, (config["architecture"], stated.get("tag"))))
+    return OutsideModel(
+        source.absolute().name if isinstance(source, Path) else source,
+        module,
+        Saver(write, ["config.json", *weights]),
+        resolve_model_data_config(module),
+        classes=names,
+        task=config.get("task", "multilabel" if "thresholds" in config else None),
+        thresholds=config.get("thresholds", ()),
+        starting_weights=partial(pretrained_weights, origin, config.get("model_args", {}) | args),
+    )
+
+
+def pretrained_weights(backbone: str, args: dict[str, Any], file: str | None) -> dict[str, Tensor]:
+    """Return timm's weights for a backbone, or those of a file, without the classifier."""
+    return dict(Backbone(backbone, file or True, args=args).network.state_dict())
