@@ -179,10 +179,10 @@ class MultiLabelDataModule(LightningDataModule):
             self.withholding.clear()
         if use_data := getattr(self._module, "use_data", None):
             use_data(self.classes, self.preprocessing_choices)
-        own = self._plan.own_classes
-        if stage == "fit" and (strange := [name for name in self.classes if name not in own]):
+        labelled = self._plan.labelled_classes
+        if stage == "fit" and (strange := [name for name in self.classes if name not in labelled]):
             raise InputError(
-                f"The data has no labels for {some(strange)}.{suggest(strange[0], own)}"
+                f"The data has no labels for {some(strange)}.{suggest(strange[0], labelled)}"
             )
         for role in _ROLES.get(stage, ()):
             table = self.table(role)

@@ -66,17 +66,17 @@ def _exclusive_rows(targets: NDArray[np.int8]) -> Iterator[Indices]:
 def _pin(strata: list[Indices], side: Indices, sizes: Indices, wanted: int) -> None:
     """Give each stratum a unit on each side while there is room. Training comes first."""
     room = {_KEPT: sizes.sum() - wanted, _HELD: wanted}
-    slack = {own: total // 2 if sizes.max() > 1 else 0 for own, total in room.items()}
+    slack = {place: total // 2 if sizes.max() > 1 else 0 for place, total in room.items()}
     demand = np.zeros(len(sizes))  # A unit that a small stratum needs is the last choice of others.
     for units in strata:
         demand[units] += len(units) <= 2
     for units in strata:
-        for own in (_KEPT, _HELD):
-            free = units[(side[units] == _FREE) & (sizes[units] <= room[own] + slack[own])]
-            if len(free) and not (side[units] == own).any():
+        for place in (_KEPT, _HELD):
+            free = units[(side[units] == _FREE) & (sizes[units] <= room[place] + slack[place])]
+            if len(free) and not (side[units] == place).any():
                 unit = free[demand[free].argmin()]
-                side[unit] = own
-                room[own] -= sizes[unit]
+                side[unit] = place
+                room[place] -= sizes[unit]
 
 
 def _deal(bucket: Indices, side: Indices, sizes: Indices, wanted: int) -> None:

@@ -91,12 +91,12 @@ def match_photos(names: Sequence[str], paths: Sequence[Path], file: Path) -> dic
     Photos are compared by file name, and by as many of their folders as it takes to tell them
     apart. Where that matches more, endings, case and leading zeros are ignored.
     """
-    own = [tuple(filter(None, name.replace("\\", "/").split("/"))) or ("",) for name in names]
+    scored = [tuple(filter(None, name.replace("\\", "/").split("/"))) or ("",) for name in names]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise InputError(f"{file} has more than one row for {some(repeated)}.")
     parts = [path.parts for path in paths]
-    exact = _match(own, parts, str)
-    loose = None if exact and len(exact) == len(names) else _match(own, parts, photo_key)
+    exact = _match(scored, parts, str)
+    loose = None if exact and len(exact) == len(names) else _match(scored, parts, photo_key)
     tries = [found for found in (exact, loose) if found is not None]
     if not tries:
         raise InputError(
@@ -106,7 +106,7 @@ def match_photos(names: Sequence[str], paths: Sequence[Path], file: Path) -> dic
     best = {
         k: row
         for k, row in max(tries, key=len).items()
-        if _may_be(own[row][-3:-1], parts[k][-3:-1])
+        if _may_be(scored[row][-3:-1], parts[k][-3:-1])
     }
     if not best:
         raise InputError(f"No photo in {file} ({some(names, 2)}) is labelled ({some(paths, 2)}).")

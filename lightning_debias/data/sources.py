@@ -28,20 +28,24 @@ class MemorySource:
     def __init__(self, data: Any, classes: Sequence[str] | None) -> None:
         # A dictionary of splits, or the training split alone.
         given = data if isinstance(data, Mapping) else {"train": data}
-        self._data = {split_name(str(split)): own for split, own in given.items()}
+        self._data = {split_name(str(split)): part for split, part in given.items()}
         self.splits = list(self._data)
         self._classes = classes
-        self._tables = {s: own for s, own in self._data.items() if isinstance(own, LabelTable)}
+        self._tables = {s: t for s, t in self._data.items() if isinstance(t, LabelTable)}
         self.has_files = len(self._tables) == len(self.splits)
         if self._tables and not self.has_files:
             raise InputError("Give a LabelTable for every split, or a Dataset for every split.")
-        for own in self._data.values():
-            indexed = hasattr(own, "__getitem__") and not isinstance(own, IterableDataset | str)
-            if not (self.has_files or (indexed and isinstance(own, Sized))):
+        for part in self._data.values():
+            indexed = hasattr(part, "__getitem__") and not isinstance(part, IterableDataset | str)
+            if not (self.has_files or (indexed and isinstance(part, Sized))):
                 raise InputError(
                     "The data must be a path, a LabelTable, or a Dataset with a length and "
-                    f"indices, but is a {type(own).__name__}."
+                    f"indices, but is a {type(part).__name__}."
                 )
+
+    def split_named(self, word: str) -> str:
+        """Return the split that a word stands for."""
+        return split_name(word)
 
     def check_split(self, split: str) -> None:
         """Raise unless there is such a split."""

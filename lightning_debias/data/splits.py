@@ -9,7 +9,6 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_debias.bias.labels import checked_classes
 from lightning_debias.data.checks import readable
 from lightning_debias.data.readers import LabelSource
-from lightning_debias.data.readers.split_names import split_name
 from lightning_debias.data.skew import Skew
 from lightning_debias.data.sources import MemorySource
 from lightning_debias.data.table import LabelTable
@@ -41,13 +40,13 @@ class SplitPlan:
 
     Attributes:
         classes: The classes that are served.
-        own_classes: Those that the data set labels.
+        labelled_classes: Those that the data set labels.
         skipped: How many unreadable photos each role has lost.
     """
 
     def __init__(self, source: LabelSource | MemorySource, options: SplitOptions) -> None:
-        train, fraction = split_name(options.train_split), options.val_fraction
-        val, test = (name and split_name(name) for name in (options.val_split, options.test_split))
+        train, fraction = source.split_named(options.train_split), options.val_fraction
+        val, test = (n and source.split_named(n) for n in (options.val_split, options.test_split))
         if fraction is not None and val is not None:
             raise InputError("Give val_split or val_fraction, not both.")
         if fraction is not None:
@@ -63,9 +62,9 @@ class SplitPlan:
         self._lacks_test = test is None and "test" not in spare
         self._tables: dict[str, LabelTable] = {}
         self.skipped: dict[str, int] = {}
-        self.own_classes = source.read(val or self._splits["test"] or train).classes
-        self.classes = checked_classes(options.classes or self.own_classes)
-        if self.classes != self.own_classes:
+        self.labelled_classes = source.read(val or self._splits["test"] or train).classes
+        self.classes = checked_classes(options.classes or self.labelled_classes)
+        if self.classes != self.labelled_classes:
             self._announce_match()
 
     def table(self, role: str) -> LabelTable:
@@ -97,7 +96,7 @@ class SplitPlan:
         return f"{origin}, skewed" if self._options.skew and role == "train" else origin
 
     def _read(self, split: str) -> LabelTable:
-        table = self._source.read(split).with_class_order(self.own_classes)
+        table = self._source.read(split).with_class_order(self.labelled_classes)
         table = table.with_classes(self.classes)
         if self._options.drop_unlabelled:
             table = table.select((table.targets == 1).any(dim=1))
@@ -118,8 +117,8 @@ class SplitPlan:
         return table.select(good)
 
     def _announce_match(self) -> None:
-        unused = [name for name in self.own_classes if name not in self.classes]
-        if not (shared := len(self.own_classes) - len(unused)):
+        unused = [name for name in self.labelled_classes if name not in self.classes]
+        if not (shared := len(self.labelled_classes) - len(unused)):
             raise InputError(
                 f"None of the classes {some(self.classes)} is among the data's: {some(unused)}."
             )

@@ -32,7 +32,7 @@ def build_transform(preprocessing: Preprocessing, augment: Augment = "none") -> 
         "random_crop": [scale, v2.RandomCrop(size)],
         "random_resized_crop": [partial(_random_resized_crop, size, preprocessing.interpolation)],
     }[augment]
-    mean, std = (torch.tensor(own).view(3, 1, 1) for own in (preprocessing.mean, preprocessing.std))
+    mean, std = (torch.tensor(rgb).view(3, 1, 1) for rgb in (preprocessing.mean, preprocessing.std))
     flips = augment not in ("none", "cutout_randaugment")
     return _Pipeline(steps, flips, 1 / (255 * std), mean / std)
 

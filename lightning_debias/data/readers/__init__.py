@@ -1,8 +1,10 @@
 """Recognise a data set's format and read its labels. Each format is one module here."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,9 @@ from lightning_debias.data.readers import (
     awa,
     coco,
     coco_maps,
+    cvat,
     deepfashion,
+    label_studio,
     nuswide,
     sheets,
     unrel,
@@ -19,15 +23,23 @@ from lightning_debias.data.readers import (
     yolo,
 )
 from lightning_debias.data.readers.base import Box, Found, collector_paused
+from lightning_debias.data.readers.class_names import (
+    announce_lookalikes,
+    announce_no_label,
+    means_nothing,
+)
 from lightning_debias.data.readers.options import Format, ReadOptions
 from lightning_debias.data.readers.shapes import clipped
-from lightning_debias.data.readers.split_names import split_name
+from lightning_debias.data.readers.split_names import NUMBERED_SPLITS, split_name
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError, some
+from lightning_debias.files.text import Decoding
 from lightning_debias.runtime.notes import announce
 from lightning_debias.runtime.progress import tracked
 
 _READERS: dict[Format, Callable[[Path, ReadOptions], Found | None]] = {
+    "label_studio": label_studio.find,
+    "cvat": cvat.find,
     "coco_maps": coco_maps.find,
     "coco": coco.find,
     "voc": voc.find,
@@ -39,6 +51,8 @@ _READERS: dict[Format, Callable[[Path, ReadOptions], Found | None]] = {
     "yolo": yolo.find,
     "table": sheets.find,
 }
+# The maps' reader joins them to the JSON. AwA has a classes.txt, and a matrix like YOLO's polygons.
+_COVERED_BY: dict[Format, Format] = {"coco": "coco_maps", "yolo": "awa"}
 _ONE_OF_SEVERAL = ("list_attr_img.txt", "predicate-matrix-binary.txt", "classes.txt", "obj.names")
 _ROBOFLOW_COPY = re.compile(r"([^/]+)\.rf\.[0-9a-zA-Z]+(?:\.\w+)?$")
 
@@ -46,41 +60,49 @@ _ROBOFLOW_COPY = re.compile(r"([^/]+)\.rf\.[0-9a-zA-Z]+(?:\.\w+)?$")
 class LabelSource:
     """A data set on disk. Each split is read when first asked for, and only once."""
 
-    @collector_paused()
     def __init__(self, path: str | Path, options: ReadOptions) -> None:
         self.path = Path(path).expanduser().absolute()
-        self.format, self._found = _recognise(self.path, options)
-        if options.group_column and self.format != "table":
-            raise InputError(f"{self.format} labels have no columns. Give group_pattern instead.")
+        self._options = options
+        self._decoding = Decoding(
+            options.encoding, "give its encoding, as in --data.encoding cp1251"
+        )
+        with self._reading():
+            self.format, self._found = _recognise(self.path, options)
+        options.check_format(self.format)
         self.splits = list(self._found.splits)
         self.coco_files = self._found.coco_files
-        self._pattern = options.group_pattern
+        self._stated: dict[str, LabelTable] = {}
         self._tables: dict[str, LabelTable] = {}
+        self._no_labels: set[str] | None = None
         self._boxes: dict[str, dict[Path, list[Box]] | None] = {}
+
+    def split_named(self, word: str) -> str:
+        """Return the split that a word stands for, such as "val" for "Validation" or for "1"."""
+        name = split_name(word)
+        numbered = self.format == "table" and set(self.splits) <= {*NUMBERED_SPLITS.values()}
+        return NUMBERED_SPLITS.get(name, name) if numbered else name
 
     def check_split(self, split: str) -> None:
         """Raise unless the data set has labels for ``split``."""
         if split not in self.splits:
             raise InputError(f"{self.path} has no labelled split {split!r}. It has {self.splits}.")
 
-    @collector_paused()
     def read(self, split: str) -> LabelTable:
         """Return one split's labels."""
         self.check_split(split)
         if split not in self._tables:
-            self._tables[split] = _grouped(self._found.splits[split](), self._pattern)
+            self._tables[split] = self._finished(self._as_stated(split))
         return self._tables[split]
 
-    @collector_paused()
     def read_all(self) -> LabelTable:
         """Return every labelled photo, once."""
         if len(self.splits) == 1:
             return self.read(self.splits[0])
-        if self._found.whole:
-            return _grouped(self._found.whole(), self._pattern).without_repeats()
-        return LabelTable.joined([self.read(split) for split in self.splits]).without_repeats()
+        with self._reading():
+            if self._found.whole:
+                return self._finished(self._found.whole()).without_repeats()
+            return LabelTable.joined([self.read(split) for split in self.splits]).without_repeats()
 
-    @collector_paused()
     def boxes(self, split: str) -> dict[Path, list[Box]] | None:
         """Return the boxes in each of a split's photos, or None if it has none at all.
 
@@ -89,12 +111,51 @@ class LabelSource:
         """
         table = self.read(split)
         if split not in self._boxes and (read := self._found.boxes.get(split)):
-            rows = tracked(read(table.paths), len(table), f"Reading the {split} boxes")
+            with self._reading():
+                rows = list(tracked(read(table.paths), len(table), f"Reading the {split} boxes"))
             classes, found = set(table.classes), {path: list[Box]() for path in table.paths}
             for path, boxes in zip(table.paths, rows, strict=True):
                 found[path] += [box for box in clipped(boxes) if box[0] in classes]
             self._boxes[split] = found if any(found.values()) else None
         return self._boxes.get(split)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        with collector_paused(), self._decoding.applied():
+            yield
+
+    def _as_stated(self, split: str) -> LabelTable:
+        if split not in self._stated:
+            with self._reading():
+                self._stated[split] = self._found.splits[split]()
+        return self._stated[split]
+
+    def _finished(self, table: LabelTable) -> LabelTable:
+        """Leave out the classes that mean no label, and add the groups."""
+        if self._no_labels is None:
+            self._no_labels = self._find_no_labels(table.classes)
+            announce_lookalikes(table.classes)
+        classes = [name for name in table.classes if name not in self._no_labels]
+        if self._no_labels and not classes:
+            raise InputError(
+                f"{self.path} has no class but {some(table.classes)}: no label at all."
+            )
+        return _grouped(table.with_classes(classes), self._options.group_pattern)
+
+    def _find_no_labels(self, classes: list[str]) -> set[str]:
+        names = {name for name in classes if means_nothing(name, self._options)}
+        if self._options.no_label is not None:
+            return names
+        if (
+            not names or self.format == "table"
+        ):  # A table's column is a class by its owner's choice.
+            return set()
+        for table in map(self._as_stated, self.splits):  # All splits must have the same classes.
+            present = table.targets == 1
+            beside = present[present.sum(dim=1) > 1].any(dim=0).tolist()
+            names -= set(compress(table.classes, beside))
+        announce_no_label(names)
+        return names
 
 
 def _recognise(path: Path, options: ReadOptions) -> tuple[Format, Found]:
@@ -106,10 +167,8 @@ def _recognise(path: Path, options: ReadOptions) -> tuple[Format, Found]:
         path = path.parents[2]
     matches: dict[Format, Found] = {}
     for name in [options.format] if options.format else _READERS:
-        if name == "coco" and "coco_maps" in matches:
-            continue  # The maps' reader joins them to the JSON.
-        if name == "yolo" and "awa" in matches:
-            continue  # AwA has a classes.txt too, and the rows of its matrix look like polygons.
+        if _COVERED_BY.get(name) in matches or (matches and path.is_file()):
+            continue
         if name == "table" and matches:
             if path.is_dir() and (tables := sheets.label_files(path)):
                 announce(f"{some(tables, 3)} is not read. To read it, give it as the root.")
@@ -124,8 +183,9 @@ def _recognise(path: Path, options: ReadOptions) -> tuple[Format, Found]:
         raise InputError(
             f"Found no {options.format} labels in {path}."
             if options.format
-            else f"Found no labels in {path}. Expected COCO JSON, VOC lists or XML, YOLO, a CSV, "
-            "TSV or JSON Lines table, COCO-Stuff, NUS-WIDE, DeepFashion, AwA2 or UnRel."
+            else f"Found no labels in {path}. Expected COCO JSON, VOC lists or XML, YOLO, CVAT XML, "
+            "Label Studio JSON, a CSV, TSV or JSON Lines table, "
+            "COCO-Stuff, NUS-WIDE, DeepFashion, AwA2 or UnRel."
         )
     return matches.popitem()
 
@@ -153,4 +213,4 @@ def read_labels(path: str | Path, split: str | None = None, **options: Any) -> L
         **options: Those of ``ReadOptions``.
     """
     source = LabelSource(path, ReadOptions(**options))
-    return source.read_all() if split is None else source.read(split_name(split))
+    return source.read_all() if split is None else source.read(source.split_named(split))

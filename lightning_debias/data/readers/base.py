@@ -104,6 +104,15 @@ def find_files(folder: Path, *patterns: str) -> list[Path]:
     )
 
 
+def file_start(file: Path) -> bytes:
+    """Return a text file's first bytes, in which ASCII reads alike in UTF-8 and UTF-16."""
+    try:
+        with file.open("rb") as stream:
+            return stream.read(1 << 16).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+    except OSError:  # The reader that is chosen reports it.
+        return b""
+
+
 def blank_targets(photos: int, classes: int) -> Targets:
     """Return an (N, M) table of zeros, unless it is too large to be meant."""
     if photos * classes > MAX_LABELS:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from lightning_debias.data.cache import Parsed
-from lightning_debias.data.readers.base import Found, as_table, find_files
+from lightning_debias.data.readers.base import Found, as_table, file_start, find_files
 from lightning_debias.data.readers.coco_json import coco_boxes, parse_coco
 from lightning_debias.data.readers.locate import locate
 from lightning_debias.data.readers.options import ReadOptions
@@ -29,10 +29,7 @@ Releases = dict[int, dict[str, Path]]
 def find(path: Path, options: ReadOptions) -> Found | None:
     """Recognise a folder of COCO files, or one file."""
     if path.is_file():
-        if (
-            path.suffix.lower() != ".json"
-            or _head(path).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] == b"["
-        ):
+        if path.suffix.lower() != ".json" or file_start(path).startswith(b"["):
             return None
         if options.stuff:
             raise InputError("To join COCO-Stuff to COCO, give their folder as the root.")
@@ -89,17 +86,13 @@ def joined(things: Parsed, stuff: Sequence[Parsed]) -> Parsed:
     return Parsed(things.names, classes, np.hstack([things.targets, extra]), things.ids)
 
 
-def _head(file: Path) -> bytes:
-    with file.open("rb") as stream:
-        return stream.read(4096)
-
-
 def _is_coco(file: Path) -> bool:
     keys = ('"images"', '"annotations"', '"categories"')
-    if _is_large(file) and b"\0" not in _head(file):  # Decoding it would undo the cache's gain.
+    if _is_large(file):  # Decoding it would undo the cache's gain.
         check_size(file)
         with file.open("rb") as stream, mmap(stream.fileno(), 0, access=ACCESS_READ) as content:
-            return all(content.find(key.encode()) >= 0 for key in keys)
+            if b"\0" not in content[:100]:
+                return all(content.find(key.encode()) >= 0 for key in keys)
     text = read_text(file)
     return all(key in text for key in keys)
 

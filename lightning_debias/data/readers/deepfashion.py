@@ -40,7 +40,7 @@ def find(path: Path, options: ReadOptions) -> Found | None:
         return as_table(parsed, locate(parsed.names, usual, root, options))
 
     def rows(split: str) -> list[int]:
-        return [row for row, own in enumerate(parsed.ids) if own == split]
+        return [row for row, stated in enumerate(parsed.ids) if stated == split]
 
     return Found.of_rows(read, {split: partial(rows, split) for split in dict.fromkeys(parsed.ids)})
 

@@ -2,17 +2,38 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Literal, get_args
 
-from lightning_debias.errors import InputError, check_choice
+from lightning_debias.errors import InputError, check_at_least, check_choice, some
 
 Format = Literal[
-    "coco", "coco_maps", "voc", "voc_xml", "nuswide", "deepfashion", "awa", "unrel", "yolo", "table"
+    "coco",
+    "coco_maps",
+    "voc",
+    "voc_xml",
+    "nuswide",
+    "deepfashion",
+    "awa",
+    "unrel",
+    "yolo",
+    "label_studio",
+    "cvat",
+    "table",
 ]
 Difficult = Literal["unknown", "present", "absent"]
 Meaning = Literal["absent", "unknown"]
+
+# The options that only some formats can honour.
+_FORMATS_OF: dict[str, tuple[Format, ...]] = {
+    "year": ("coco", "coco_maps", "voc", "voc_xml"),
+    "stuff": ("coco", "coco_maps"),
+    "difficult": ("voc", "voc_xml"),
+    **dict.fromkeys(("image_column", "label_columns"), ("table", "label_studio")),
+    **dict.fromkeys(("split_column", "group_column", "separator"), ("table",)),
+    **dict.fromkeys(("minus_one", "blank", "min_confidence"), ("table",)),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,13 +51,15 @@ class ReadOptions:
         split_column: A table's column of split names.
         separator: What stands between the labels of a list, such as "|", or "space". With "none",
             a cell is one label.
-        no_label: Words in a list that mean no label. By default such as "No Finding" and "none".
+        no_label: Names that mean no label. By default such as "No Finding" and "none".
         minus_one: What -1 means in a column of one class.
-        blank: What an empty cell means in a column of one class.
+        blank: What an empty cell means in a column of one class, or a class that no row lists.
         group_column: A table's column, such as a patient's id, whose rows a held-out split keeps
             together.
         group_pattern: A regular expression to the same end. Photos stay together if it matches the
             same text in their paths.
+        min_confidence: The value in a table's confidence column from which a label is present.
+        encoding: That of the label files, such as "cp1251" or "shift_jis", if it is not Unicode.
     """
 
     format: Format | None = None
@@ -53,6 +76,8 @@ class ReadOptions:
     blank: Meaning | None = None
     group_column: str | None = None
     group_pattern: str | None = None
+    min_confidence: float | None = None
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         """Check the values."""
@@ -66,10 +91,38 @@ class ReadOptions:
             re.compile(self.group_pattern or "")
         except re.error as error:
             raise InputError(f"group_pattern is not a regular expression: {error}.") from error
+        check_at_least("min_confidence", self.min_confidence or 0, 0)
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError as error:
+            raise InputError(
+                f"encoding is {self.encoding!r}, which is no known encoding."
+            ) from error
+        if isinstance(self.no_label, str):
+            object.__setattr__(self, "no_label", [self.no_label])
         if self.images is not None:
             object.__setattr__(self, "images", str(Path(self.images).expanduser().absolute()))
             if not Path(self.images).is_dir():
                 raise InputError(f"images is {self.images}, which is not a folder.")
+
+    def check_format(self, format: Format) -> None:
+        """Raise if an option is set that ``format`` cannot honour."""
+        for field in fields(self):
+            value, formats = getattr(self, field.name), _FORMATS_OF.get(field.name, (format,))
+            # Any format can go without COCO-Stuff.
+            if format not in formats and value not in (field.default, []) and value is not False:
+                instead = " Give group_pattern instead." if field.name == "group_column" else ""
+                raise InputError(
+                    f"{field.name} is {value!r}, but these are {format} labels, and it applies "
+                    f"only to {some(formats)}. Leave it out, or if a config or checkpoint sets it, "
+                    f"give --data.{field.name} {field.default or 'null'}.{instead}"
+                )
+
+    @property
+    def label_list(self) -> list[str]:
+        """``label_columns`` as a list."""
+        wanted = self.label_columns or []
+        return [wanted] if isinstance(wanted, str) else wanted
 
     @property
     def difficult_label(self) -> int:

@@ -14,6 +14,7 @@ _SPLIT_WORDS = {
     "trainval": "trainval",
 }
 SPLIT_NAMES = {word: name for name, words in _SPLIT_WORDS.items() for word in words.split()}
+NUMBERED_SPLITS = {"0": "train", "1": "val", "2": "test"}
 
 
 def split_name(word: str) -> str:

@@ -81,14 +81,19 @@ def _resolve(config: Path, stated: Path, entries: dict[str, Path]) -> dict[str, 
     # Ultralytics starts a relative path from the working folder or from its "datasets" folder,
     # which are usually beside the file or above it.
     starts = (home, *home.parents, Path.cwd()) if stated.name not in ("", "..") else (home,)
-    roots = [start / inner / stated for start in starts for inner in ("", "datasets")]
+    roots = [start / folder / stated for start in starts for folder in ("", "datasets")]
     for root in dict.fromkeys(roots if stated.parts else ()):
         places = {key: _literal(root, entry) for key, entry in entries.items()}
         if os.path.isdir(root) and (parts := _first_of_each(places)):
             break
     else:
-        options = {key: _nearby(home, stated, entry) for key, entry in entries.items()}
-        parts = _first_of_each(options)
+        # Roboflow writes ../ where it means ./, and a neighbouring export must not stand in.
+        inner = {key: Path(*e.parts[1:]) for key, e in entries.items() if _is_roboflows(e)}
+        if any(find_part(home / entry) for entry in inner.values()):
+            entries = entries | inner
+        parts = _first_of_each({key: _nearby(home, stated, e) for key, e in entries.items()})
+        if stated.parts and parts:
+            announce(f"{config.name}'s path has no labels, so those beside the file are read.")
     homes = [part.home for part in parts.values()]
     if outside := [folder for folder in dict.fromkeys(homes) if not folder.is_relative_to(home)]:
         announce(f"{config.name} leads out of its folder, to {some(outside)}.")
@@ -113,6 +118,10 @@ def _first_of_each(places: dict[str, Iterator[tuple[Path, bool]]]) -> dict[str, 
     return parts
 
 
+def _is_roboflows(entry: Path) -> bool:
+    return entry.parts[:1] == ("..",) and bool(path_splits(Path(*entry.parts[1:2])))
+
+
 def _literal(root: Path, entry: Path) -> Iterator[tuple[Path, bool]]:
     yield root / entry, False
     if entry.parts[:1] == ("..",):
@@ -121,8 +130,7 @@ def _literal(root: Path, entry: Path) -> Iterator[tuple[Path, bool]]:
 
 def _nearby(home: Path, stated: Path, entry: Path) -> Iterator[tuple[Path, bool]]:
     """Yield the places for an entry of a file whose ``path`` is missing or dead."""
-    # Roboflow writes ../ where it means ./, so a neighbouring export must not come first.
-    yield from reversed(list(_literal(home, entry)))
+    yield from _literal(home, entry)
     first = Path(*entry.parts[:1])
     if not path_splits(first) and first.name.casefold() not in ("images", "labels", ""):
         yield home.parent / entry, False  # As in v1/train/images, in the folder v1 or beside it.

@@ -3,32 +3,44 @@
 import json
 from collections import defaultdict
 from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from lightning_debias.data.cache import Targets
-from lightning_debias.data.readers.base import Found, find_files
+from lightning_debias.data.readers.base import Found, blank_targets, find_files
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.readers.sheets import headers
 from lightning_debias.data.readers.sheets.book import LABEL_FOLDERS, Book
 from lightning_debias.data.readers.sheets.cells import read_sheet
 from lightning_debias.data.readers.sheets.flags import (
     BLANK,
-    NO,
-    YES,
-    flag_share,
+    NO as NO,
+    YES as YES,
+    flag_share as flag_share,
     kind_of,
     read_flags,
 )
 from lightning_debias.data.readers.sheets.label_lists import Hint, read_lists
+from lightning_debias.data.readers.sheets.marks import read_marks
 from lightning_debias.data.readers.sheets.roles import Roles, assign
-from lightning_debias.data.readers.split_names import files_by_split, folder_split, split_name
+from lightning_debias.data.readers.sheets.row_splits import (
+    PARTITION,
+    splits_of_partition,
+    splits_of_rows,
+)
+from lightning_debias.data.readers.split_names import files_by_split, folder_split, split_name as split_name
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError, some
+from lightning_debias.files.folders import distinct_folders
 from lightning_debias.files.writing import unescape
 from lightning_debias.runtime.notes import announce
+
+Rows = NDArray[np.intp]
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
 
@@ -39,58 +51,94 @@ def find(path: Path, options: ReadOptions) -> Found | None:
     if not files:
         return None
     root = path.parent if path.is_file() else path
-    book = Book(
-        {split: read_sheet(file) for split, file in files_by_split(files, root).items()}, options
-    )
+    sheets = {split: read_sheet(file) for split, file in files_by_split(files, root).items()}
     try:
-        roles = assign(book.columns, options)
-        classes, targets = _labels(book, roles, options)
+        return _read(Book(sheets, options), options)
     except InputError as error:
         named = any(str(file) in str(error) for file in files)
         raise InputError(str(error) if named else f"In {some(files)}: {error}") from error
-    splits = _splits(book, roles)
-    names = [unescape(name) for name in book.columns[roles.image]]
-    if "" in names:
-        raise InputError(f"{book.where(names.index(''))}: the photo has no name.")
-    groups = book.columns[roles.group] if roles.group else None
-    owners: dict[tuple[str, str], str] = {}
-    for row, group in enumerate(groups or ()):
-        if owners.setdefault((splits[row], names[row]), group) != group:
-            raise InputError(
-                f"{book.where(row)}: {names[row]!r} also has another {roles.group!r}. Give each "
-                "photo its whole path."
-            )
-    paths = book.locate(names, splits, options)
-    table = LabelTable(paths, classes, torch.from_numpy(targets), groups)
-    rows = _rows_by_split(book, splits, names, targets, roles.is_list)
-    found = Found.of_rows(lambda: table, {split: partial(list, own) for split, own in rows.items()})
-    if sum(map(len, rows.values())) == len(table):
-        return found
-    kept = sorted(row for own in rows.values() for row in own)
-    return Found(found.splits, partial(table.select, torch.tensor(kept, dtype=torch.long)))
 
 
 def label_files(path: Path) -> list[Path]:
     """Return the tables in a folder, or else those in its split and annotation folders."""
     if path.is_file():
         return [path] if path.suffix.lower() in (*_SUFFIXES, ".json", ".txt") else []
-    below = [f for f in (*path.glob("*"), *path.glob("*/*")) if folder_split(f) and f.is_dir()]
+    if celeba := find_files(path, "list_attr_celeba.[tc][xs][tv]"):
+        return celeba[:1]  # The tables beside it hold boxes and landmarks.
+    near = (*path.glob("*"), *path.glob("*/*"))
+    below = distinct_folders(folder for folder in near if folder_split(folder) and folder.is_dir())
     apart = [folder for folder in path.glob("*") if folder.name.casefold() in LABEL_FOLDERS]
     for folders in ([path], below, apart):
         files = [
             file
             for folder in sorted(folders)
             for file in find_files(folder, "*.[cCtTjJnN][sSdD]*", "list_attr_celeba.txt")
-            if file.suffix.lower() in (*_SUFFIXES, ".txt") and "submission" not in file.name
+            if file.suffix.lower() in (*_SUFFIXES, ".txt")
+            and "submission" not in file.name
+            and file.stem != PARTITION
         ]
         if files:
             return files
     return []
 
 
-def _labels(book: Book, roles: Roles, options: ReadOptions) -> tuple[list[str], Targets]:
+def _read(book: Book, options: ReadOptions) -> Found:
+    roles = assign(book.columns, options, book.has_photos)
+    names = [unescape(name) for name in book.columns[roles.image]]
+    if "" in names:
+        raise InputError(f"{book.where(names.index(''))}: the photo has no name.")
+    splits = _splits(book, roles, names)
+    # A photo may have several rows in a split. Photos are numbered in the order of their first.
+    by_split: dict[str, dict[str, int]] = defaultdict(dict)
+    firsts, photo_of = list[int](), np.empty(len(names), np.intp)
+    for row, (split, name) in enumerate(zip(splits, names, strict=True)):
+        photo_of[row] = number = by_split[split].setdefault(name, len(firsts))
+        if number == len(firsts):
+            firsts.append(row)
+    if repeats := len(names) - len(firsts):
+        announce(f"{repeats:,} rows repeat a photo, so their labels are joined to its first row's.")
+    groups = None
+    if roles.group:
+        cells = book.columns[roles.group]
+        _check_alike(
+            book, names, np.array(cells, object), firsts, photo_of, f"another {roles.group!r}"
+        )
+        groups = [cells[row] for row in firsts]
     if roles.is_list:
-        return _lists(book, roles, options)
+        classes, targets = _lists(book, roles, options, photo_of)
+    else:
+        classes, targets = _flags(book, roles, options)
+        _check_alike(book, names, targets, firsts, photo_of, "other labels")
+        targets = targets[firsts]
+    paths = book.locate(names, splits)
+    table = LabelTable([paths[row] for row in firsts], classes, torch.from_numpy(targets), groups)
+    rows = {split: list(photos.values()) for split, photos in by_split.items()}
+    if len(rows) > 1 and "test" in rows and not (targets[rows["test"]] == 1).any():
+        announce("No test row has a label, so that split is not read.")
+        del rows["test"]
+    found = Found.of_rows(lambda: table, {split: kept.copy for split, kept in rows.items()})
+    if len(rows) == len(by_split):
+        return found
+    return Found(found.splits, partial(table.select, torch.tensor(sorted(chain(*rows.values())))))
+
+
+def _check_alike(
+    book: Book, names: list[str], values: NDArray[Any], firsts: list[int], photo_of: Rows, what: str
+) -> None:
+    """Raise unless all of a photo's rows have the values of its first."""
+    if len(firsts) < len(values):
+        differ = (values != values[firsts][photo_of]).reshape(len(values), -1).any(axis=1)
+        if differ[row := int(differ.argmax())]:
+            raise InputError(
+                f"{book.where(row)}: {names[row]!r} has {what} at "
+                f"{book.where(firsts[photo_of[row]])}. If these are two photos, give each its "
+                "whole path."
+            )
+
+
+def _flags(book: Book, roles: Roles, options: ReadOptions) -> tuple[list[str], Targets]:
+    if options.separator or options.min_confidence is not None:
+        raise InputError("separator and min_confidence are for lists, not for a column a class.")
     targets = read_flags({name: book.columns[name] for name in roles.labels}, book.where, options)
     outer = {name.partition(".")[0] for name in roles.labels}
     # As in {"labels": {"dog": 1}}.
@@ -98,7 +146,9 @@ def _labels(book: Book, roles: Roles, options: ReadOptions) -> tuple[list[str], 
     return [name.partition(".")[2] if nested else name for name in roles.labels], targets
 
 
-def _lists(book: Book, roles: Roles, options: ReadOptions) -> tuple[list[str], Targets]:
+def _lists(
+    book: Book, roles: Roles, options: ReadOptions, photo_of: Rows
+) -> tuple[list[str], Targets]:
     header, photos = roles.labels[0], book.columns[roles.image]
     for split, sheet in book.sheets.items():
         if split != "test" and header.casefold() not in map(str.casefold, sheet.columns):
@@ -106,8 +156,8 @@ def _lists(book: Book, roles: Roles, options: ReadOptions) -> tuple[list[str], T
     cells = book.columns[header]
     hint: Hint = "none"
     if len(roles.labels) > 1:
-        rows = zip(*(book.columns[name] for name in roles.labels), strict=True)
-        cells = [json.dumps([c for c in row if kind_of(c) != BLANK]) for row in rows]
+        parts = zip(*(book.columns[name] for name in roles.labels), strict=True)
+        cells = [json.dumps([c for c in row if kind_of(c) != BLANK]) for row in parts]
     elif "." in header:
         hint = "objects"
     elif headers.plain(header) in headers.SINGLE_LABEL:
@@ -115,56 +165,31 @@ def _lists(book: Book, roles: Roles, options: ReadOptions) -> tuple[list[str], T
     distinct = len(set(photos))
     if distinct < len(photos) and len(set(zip(photos, cells, strict=True))) > 1.05 * distinct:
         hint = "one label" if hint != "objects" else hint
-    classes, targets = read_lists(cells, book.where, options, hint)
+    classes, listed = read_lists(cells, book.where, options, hint)
     if not classes:
         raise InputError(f"The column {header!r} holds no label.")
-    for name, marks in book.columns.items():
-        if headers.plain(name) in headers.MARK and flag_share(marks) == 1:
-            announce(f"A row's label counts only where {name!r} says that it is present.")
-            targets *= np.array([kind_of(mark) == YES for mark in marks])[:, None]
-    return classes, targets
+    targets = blank_targets(int(photo_of.max()) + 1, len(classes))
+    if not isinstance(listed, dict):
+        targets -= 1
+        np.maximum.at(targets, photo_of, listed)
+        return classes, targets
+    marks = read_marks(book.columns, roles.labels, options)
+    rows = np.repeat(np.arange(len(cells)), [len(listed[cell]) for cell in cells])
+    columns = np.fromiter(chain.from_iterable(map(listed.__getitem__, cells)), np.intp)
+    np.maximum.at(targets, (photo_of[rows], columns), marks.ranks[rows])
+    return classes, marks.labels(targets)
 
 
-def _splits(book: Book, roles: Roles) -> list[str]:
+def _splits(book: Book, roles: Roles, names: list[str]) -> list[str]:
     """Return each row's split: by its column, or where a file has none, by the file."""
     by_file = [split for split, sheet in book.sheets.items() for _ in sheet.lines]
-    if roles.split is None:
-        return by_file
-    cells = book.columns[roles.split]
-    meaning = {cell: split_name(cell) for cell in set(cells)}
-    if sides := headers.SPLIT_FLAGS.get(headers.plain(roles.split)):
-        side: dict[int | None, str] = {NO: sides[0], YES: sides[1]}
-        meaning = {cell: side.get(kind_of(cell), "") for cell in meaning}
-    elif meaning.keys() <= {"0", "1", "2"} and headers.plain(roles.split) == "partition":
-        announce("The partitions 0, 1 and 2 are read as train, val and test, as CelebA has them.")
-        meaning = {"0": "train", "1": "val", "2": "test"}
-    splits = [meaning[cell] for cell in cells]
-    if len(book.sheets) > 1:  # Only the training file is divided further.
-        splits = [
-            s or own if own == "train" else own for s, own in zip(splits, by_file, strict=True)
-        ]
+    first, *others = book.sheets.values()
+    if not roles.split:
+        return by_file if others else splits_of_partition(first.file, names) or by_file
+    splits = splits_of_rows({name: book.columns[name] for name in roles.split})
+    if others:  # Only the training file is divided further.
+        pairs = zip(splits, by_file, strict=True)
+        splits = [stated or split if split == "train" else split for stated, split in pairs]
     if "" in splits:
-        raise InputError(f"{book.where(splits.index(''))}: {roles.split!r} states no split.")
+        raise InputError(f"{book.where(splits.index(''))}: {roles.split[0]!r} states no split.")
     return splits
-
-
-def _rows_by_split(
-    book: Book, splits: list[str], names: list[str], targets: Targets, is_list: bool
-) -> dict[str, list[int]]:
-    """Return the first row of each photo in each split, to which its other rows' labels go."""
-    firsts: dict[str, dict[str, int]] = defaultdict(dict)
-    for row, (split, name) in enumerate(zip(splits, names, strict=True)):
-        if (first := firsts[split].setdefault(name, row)) == row:
-            continue
-        if not is_list and (targets[first] != targets[row]).any():
-            raise InputError(
-                f"{book.where(row)}: {name!r} has other labels at {book.where(first)}."
-            )
-        targets[first] = np.maximum(targets[first], targets[row])
-    rows = {split: list(own.values()) for split, own in firsts.items()}
-    if repeats := len(names) - sum(map(len, rows.values())):
-        announce(f"{repeats:,} rows repeat a photo, so their labels are joined to its first row's.")
-    if len(rows) > 1 and "test" in rows and not (targets[rows["test"]] == 1).any():
-        announce("No test row has a label, so that split is not read.")
-        del rows["test"]
-    return rows

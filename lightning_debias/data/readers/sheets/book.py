@@ -1,7 +1,9 @@
 """The tables of all splits as one, so that what one shows settles the others too."""
 
+import os
 from bisect import bisect_right
 from collections import defaultdict
+from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.readers.sheets.cells import Sheet
 from lightning_debias.data.readers.sheets.roles import image_column
 from lightning_debias.errors import InputError, some
-from lightning_debias.runtime.notes import announce
+from lightning_debias.runtime.notes import announce, collecting
 
 LABEL_FOLDERS = ("annotations", "labels", "anno", "metadata")
 
@@ -26,7 +28,9 @@ class Book:
             if len(sheets) > 1 and (bare or not sheet.lines):
                 announce(f"{sheet.file} has no labels, so it is not read.")
                 del sheets[split]
-        self.sheets = sheets
+        self.sheets, self._options = sheets, options
+        if not sheets:
+            raise InputError("None of the tables has labels.")
         self.starts = [0, *accumulate(len(sheet.lines) for sheet in sheets.values())]
         self.columns = next(iter(sheets.values())).columns
         if len(sheets) > 1:
@@ -34,13 +38,13 @@ class Book:
 
     def _join(self, options: ReadOptions) -> None:
         sheets = list(self.sheets.values())
-        image, spelling = image_column(self.columns, options), dict[str, str]()
+        image, spelling = image_column(self.columns, options, self.has_photos), dict[str, str]()
         parts = []
         for sheet in sheets:
-            own = {image_column(sheet.columns, options): image}
+            renamed = {image_column(sheet.columns, options, self.has_photos): image}
             parts.append(
                 {
-                    own.get(name) or spelling.setdefault(name.casefold(), name): cells
+                    renamed.get(name) or spelling.setdefault(name.casefold(), name): cells
                     for name, cells in sheet.columns.items()
                 }
             )
@@ -64,19 +68,30 @@ class Book:
         sheet = list(self.sheets.values())[place]
         return f"{sheet.file}, line {sheet.lines[row - self.starts[place]]}"
 
-    def locate(self, names: list[str], splits: list[str], options: ReadOptions) -> list[Path]:
+    def has_photos(self, names: list[str]) -> bool:
+        """Whether the photos of a column's first rows are on disk."""
+        sheet = next(iter(self.sheets.values()))
+        with collecting(), suppress(InputError):
+            paths = self._locate(sheet, names[:50], "", divided=True)
+            return 2 * sum(map(os.path.isfile, paths)) > len(paths)
+        return True  # They are in several folders.
+
+    def locate(self, names: list[str], splits: list[str]) -> list[Path]:
         """Return each row's photo. The splits of one file may have a folder each."""
         paths: dict[int, Path] = {}
         for sheet, start in zip(self.sheets.values(), self.starts, strict=False):
-            rows = defaultdict(list)
+            by_split = defaultdict(list)
             for row in range(start, start + len(sheet.lines)):
-                rows[splits[row]].append(row)
-            home = sheet.file.parent
-            root = home.parent if home.name.casefold() in LABEL_FOLDERS else home
-            for split, own in rows.items():
-                usual = [root, home, root / "images", root / sheet.file.stem]
-                if len(rows) > 1:  # A column may hold some of the training photos out.
-                    usual += [f for f in sorted(root.glob("[tT]rain*")) if f.is_dir()]
-                found = locate([names[row] for row in own], usual, root, options, split)
-                paths.update(zip(own, found, strict=True))
+                by_split[splits[row]].append(row)
+            for split, rows in by_split.items():
+                found = self._locate(sheet, [names[row] for row in rows], split, len(by_split) > 1)
+                paths.update(zip(rows, found, strict=True))
         return [paths[row] for row in range(len(names))]
+
+    def _locate(self, sheet: Sheet, names: list[str], split: str, divided: bool) -> list[Path]:
+        home = sheet.file.parent
+        root = home.parent if home.name.casefold() in LABEL_FOLDERS else home
+        usual = [root, home, root / "images", root / sheet.file.stem]
+        if divided:  # A column may hold some of the training photos out.
+            usual += [folder for folder in sorted(root.glob("[tT]rain*")) if folder.is_dir()]
+        return locate(names, usual, root, self._options, split)

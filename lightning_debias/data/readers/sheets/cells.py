@@ -1,10 +1,7 @@
 """Turn a CSV, TSV or JSON Lines file into named columns of text."""
 
-import csv
 import io
 import json
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,16 +13,13 @@ from lightning_debias.data.photos.decoding import photo_stem
 from lightning_debias.data.readers.sheets.headers import IMAGE, LABELS, plain
 from lightning_debias.errors import InputError, some
 from lightning_debias.files.documents import load_json, parse_json
+from lightning_debias.files.names import tidy_name
+from lightning_debias.files.tables import SAMPLE, Row, read_rows
 from lightning_debias.files.text import read_text
 from lightning_debias.files.writing import unescape
 from lightning_debias.runtime.notes import announce
 
-_DELIMITERS = "\t,;| "  # In order of preference. The last stands for any run of spaces.
 _FOOTERS = ("total", "totals", "sum", "grandtotal")
-_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
-_SAMPLE = 60
-
-Row = tuple[int, list[str]]
 
 
 @dataclass
@@ -60,13 +54,8 @@ def read_sheet(file: Path) -> Sheet:
 
 def stream_rows(file: Path) -> tuple[list[str], Iterator[Row]]:
     """Return a CSV or TSV file's header, and its rows one by one, each as long as the header."""
-    text = read_text(file).rstrip("` \r\n")
-    if opening := re.match(r"sep=.(?=\s)|```\w*", text):  # Excel's hint, or Markdown.
-        text = text[opening.end() :]
-    if '" ' in text:  # Spaces after a closing quote are a fault to csv, but not to a reader.
-        text = re.sub(r'" +(?=[,;|\t\r\n])', '"', text)
-    rows = _rows(file, text, max(_DELIMITERS, key=lambda mark: _fit(file, text, mark)))
-    if not (top := list(islice(rows, _SAMPLE))):
+    rows = read_rows(file, _is_header)
+    if not (top := list(islice(rows, SAMPLE))):
         raise InputError(f"{file} is empty.")
     header, top = _split_header(top)
     names = [_name(cell) or f"column {number}" for number, cell in enumerate(header, start=1)]
@@ -89,36 +78,6 @@ def stream_rows(file: Path) -> tuple[list[str], Iterator[Row]]:
     return names, body()
 
 
-def _rows(file: Path, text: str, delimiter: str, strict: bool = True) -> Iterator[Row]:
-    """Yield the rows that are not blank, without their trailing empty cells."""
-    lines = (match[0] for match in _LINE.finditer(text))
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
-    done = 0
-    try:
-        for row in reader:
-            cells, done = list(map(str.strip, row)), reader.line_num
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                yield done, cells
-    except csv.Error as error:
-        message = f"{file}, line {done + 1}: {error}. Is a quotation mark left open?"
-        raise InputError(message) from error
-
-
-def _fit(file: Path, text: str, delimiter: str) -> tuple[bool, float]:
-    """Rate a delimiter: does it lay bare a known header or photo names, and split most rows?"""
-    try:
-        rows = [cells for _, cells in islice(_rows(file, text, delimiter, False), _SAMPLE)]
-    except InputError:
-        return False, 0
-    wide = [cells for cells in rows if len(cells) > 1]
-    named = delimiter != " " and any(map(_is_header, wide))
-    even = max(Counter(map(len, wide)).values(), default=0)
-    # Spaces also split titles and lists of labels, so they count only if nothing else does.
-    return named, (len(wide) + even) / (len(rows) or 1) * (0.25 if delimiter == " " else 1)
-
-
 def _is_header(cells: list[str]) -> bool:
     return not _has_photo(cells) and any(plain(cell) in (*IMAGE, *LABELS) for cell in cells)
 
@@ -129,7 +88,7 @@ def _has_photo(cells: list[str]) -> bool:
 
 def _split_header(rows: list[Row]) -> tuple[list[str], list[Row]]:
     """Return the header and the rows below it. Whatever stands above it is a title."""
-    top = [cells for _, cells in rows[:_SAMPLE]]
+    top = [cells for _, cells in rows]
     first_photo = next((n for n, cells in enumerate(top) if _has_photo(cells)), None)
     if first_photo == 0:
         return [""] * max(map(len, top)), rows
@@ -150,7 +109,7 @@ def _split_header(rows: list[Row]) -> tuple[list[str], list[Row]]:
 
 
 def _name(cell: str) -> str:
-    return unicodedata.normalize("NFC", unescape(cell.strip()))
+    return tidy_name(unescape(cell.strip()))
 
 
 def _json_lines(file: Path, text: str) -> Iterator[tuple[int, Any]]:
@@ -182,7 +141,9 @@ def _fields(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str
         if isinstance(value, dict):
             yield from _fields(value, f"{prefix}{_name(key)}.")
         elif isinstance(value, list):
-            if value:  # An empty list of objects would otherwise make a column of its own.
-                yield prefix + _name(key), json.dumps(value)
+            # Each of a photo's objects may have a list of labels.
+            items = [item for part in value for item in (part if type(part) is list else [part])]
+            if items:  # An empty list of objects would otherwise make a further column.
+                yield prefix + _name(key), json.dumps(items)
         else:
             yield prefix + _name(key), "" if value is None else str(value).strip()

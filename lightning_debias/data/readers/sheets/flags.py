@@ -11,11 +11,11 @@ from lightning_debias.data.readers.options import Meaning, ReadOptions
 from lightning_debias.errors import InputError
 from lightning_debias.runtime.notes import announce
 
-NO, YES, _UNKNOWN, _MINUS_ONE, BLANK = range(5)
+NO, YES, UNKNOWN, _MINUS_ONE, BLANK = range(5)
 _WORDS = {
     YES: "true t yes y x present wahr vrai verdadero ja oui sí si ✓ ✔",
     NO: "false f no n absent falsch faux falso nein non",
-    _UNKNOWN: "? unknown uncertain unsure",
+    UNKNOWN: "? unknown uncertain unsure",
     BLANK: "nan na n/a #n/a null none - <na>",
 }
 _KINDS = {word: kind for kind, words in _WORDS.items() for word in words.split()} | {"": BLANK}

@@ -1,30 +1,34 @@
 """Labels kept as one column of lists, such as ``dog|sofa`` or ``['dog', 'sofa']``."""
 
-import json
 import re
-import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections import Counter
+from collections.abc import Callable, Collection
 from itertools import pairwise
 from typing import Literal
 
 import numpy as np
 
 from lightning_debias.data.cache import Targets
-from lightning_debias.data.readers.base import blank_targets, tick
+from lightning_debias.data.readers.class_names import (
+    SPELLING,
+    announce_no_label,
+    means_nothing,
+    spelling_groups,
+)
 from lightning_debias.data.readers.options import ReadOptions
+from lightning_debias.data.readers.sheets.brackets import bracketed_cells, list_items
 from lightning_debias.errors import InputError, some
-from lightning_debias.files.documents import MAX_NESTING
+from lightning_debias.files.names import tidy_name
 from lightning_debias.files.writing import unescape
 from lightning_debias.runtime.notes import announce
 
-_NO_LABEL = (
-    *("no finding", "no findings", "none", "no label", "no labels", "-"),
-    *("nan", "na", "n/a", "#n/a", "<na>", "null", "set()", "character(0)"),
-)
-_QUOTED = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\"""")
-_LIST = re.compile(r"""\[.*\]$|[\[({]\s*['"]|\[\d+[, ]|\(\)$|c\(".*\)$""", re.DOTALL)
-_BETWEEN = re.compile(r"(?:[\s,()]|np\.str_)*")
+# Each separator, with its forms in Chinese, Japanese, Arabic, Armenian and Ethiopic script.
+_MARKS = {
+    "|": "|\uff5c",
+    ";": ";\uff1b\u061b\u1364",
+    ",": ",\uff0c\u3001\uff64\ufe50\ufe51\u060c\u055d\u1363",
+    "\n": "\n",
+}
 _NUMBER = re.compile(r"-?\d{1,18}")
 _OPTION = "Give --data.separator: a character, space, or none."
 
@@ -34,8 +38,10 @@ Hint = Literal["one label", "singular header", "objects", "none"]
 
 def read_lists(
     cells: list[str], where: Callable[[int], str], options: ReadOptions, hint: Hint
-) -> tuple[list[str], Targets]:
-    """Return the classes, in alphabetical order, and the labels.
+) -> tuple[list[str], dict[str, list[int]] | Targets]:
+    """Return the classes, in alphabetical order, and the columns that each cell lists.
+
+    Where each list is a mark for every class, the (rows, M) labels come in place of the columns.
 
     Args:
         cells: The column.
@@ -44,72 +50,54 @@ def read_lists(
         hint: What the rest of the table says of the cells.
     """
     distinct = list(dict.fromkeys(cells))
-    nothing = {word.casefold() for word in _NO_LABEL} if options.no_label is None else set()
-    given = {word.casefold() for word in options.no_label or ()}
     lists: Lists = {}
-    for cell in distinct:
-        if _LIST.match(cell):
-            if (items := _bracketed(cell)) is None:
-                raise InputError(f"{where(cells.index(cell))}: {cell[:60]!r} is no list of labels.")
-            lists[cell] = items
-        elif not cell or cell.casefold() in nothing | given:
-            lists[cell] = [cell]
-    bare = [cell for cell in distinct if cell not in lists]
-    separator = options.separator or _separator(bare, hint)
-    lists |= {cell: _split(unescape(cell), separator) for cell in bare}
-    place = {cell: row for row, cell in enumerate(lists)}
-    rows = [place[cell] for cell in cells]
+    for cell in bracketed_cells(distinct):
+        if (parsed := list_items(cell)) is None:
+            raise InputError(f"{where(cells.index(cell))}: {cell[:60]!r} is no list of labels.")
+        items, quoted = parsed
+        lists[cell] = items if quoted else _split(",".join(items), _mark_in(cell, options))
+    lists |= {cell: [cell] for cell in distinct if not cell or means_nothing(cell, options)}
+    bare = {cell: tidy_name(unescape(cell)) for cell in distinct if cell not in lists}
+    separator = options.separator or _separator(list(bare.values()), hint)
+    lists |= {cell: _split(text, separator) for cell, text in bare.items()}
     if hint != "objects" and (vectors := _as_vectors(lists.values())) is not None:
-        return [str(column) for column in range(vectors.shape[1])], vectors[rows]
+        row_of = {cell: row for row, cell in enumerate(lists)}
+        return list(map(str, range(vectors.shape[1]))), vectors[[row_of[cell] for cell in cells]]
 
-    name_of = _spellings(lists, given | _always_alone(lists, nothing))
-    labels = [[name_of[item] for item in items if item in name_of] for items in lists.values()]
+    name_of = _spellings(lists)
+    for item in _without_meaning(lists, name_of, options):
+        del name_of[item]
     classes = sorted(set(name_of.values()))
     if all(map(_NUMBER.fullmatch, classes)):
         classes.sort(key=int)
-    blank_targets(len(cells), len(classes))  # Checks the size.
-    return classes, tick(labels, classes)[rows]
-
-
-def _bracketed(cell: str) -> list[str] | None:
-    """Return the items of a list as JSON, Python or NumPy writes it, or None if it is not one."""
-    cell = re.sub(r'^c(?=\()|^\{\s*"choices":\s*|(?<=\])\s*\}$', "", cell)  # R; Label Studio.
-    if cell[-1] not in "])}" or cell.count("[") > MAX_NESTING:
-        return None
-    try:
-        items = json.loads(cell) if cell[0] == "[" else None
-    except ValueError:
-        items = None
-    if items is not None:
-        nested = any(isinstance(item, list | dict) for item in items)
-        return None if nested else [_text(item) for item in items if item is not None]
-    inside = cell[1:-1]
-    if _BETWEEN.fullmatch(_QUOTED.sub("", inside)):
-        return [re.sub(r"\\(.)", r"\1", a or b) for a, b in _QUOTED.findall(inside)]
-    if re.search(r"""[\[\]]|(^|,)\s*['"]""", inside):
-        return None
-    words = inside.replace(",", " ").split()
-    numbers = all(re.fullmatch(r"-?\d+(\.0*)?", word) for word in words)
-    return [word.partition(".")[0] for word in words] if numbers else inside.split(",")
-
-
-def _text(item: object) -> str:
-    whole = isinstance(item, bool) or (isinstance(item, float) and item.is_integer())
-    return str(int(item) if whole else item)  # type: ignore[call-overload]
+    place = {name: column for column, name in enumerate(classes)}
+    columns = {item: place[name] for item, name in name_of.items()}
+    return classes, {c: [columns[i] for i in items if i in columns] for c, items in lists.items()}
 
 
 def _split(cell: str, separator: str) -> list[str]:
     if separator == "none":
         return [cell]
+    if separator in _MARKS:
+        return re.split(f"[{_MARKS[separator]}]", cell)
     return cell.split(None if separator in ("space", " ") else separator)
 
 
+def _marks_in(text: str) -> list[str]:
+    return [mark for mark, forms in _MARKS.items() if any(form in text for form in forms)]
+
+
+def _mark_in(cell: str, options: ReadOptions) -> str:
+    """Return what separates the items in brackets that have no quotation marks."""
+    return "," if "," in cell else options.separator or next(iter(_marks_in(cell)), ",")
+
+
 def _separator(cells: list[str], hint: Hint) -> str:
-    marks = [mark for mark in "|;,\n" if any(mark in cell for cell in cells)]
+    marks = _marks_in("".join(cells))
     if len(marks) > 1:
-        labels = {label.strip() for cell in cells for label in cell.split(marks[0])}
+        labels = {label.strip() for cell in cells for label in _split(cell, marks[0])}
         for label in sorted(labels):
-            parts = [part.strip() for mark in marks[1:] for part in label.split(mark)]
+            parts = [part.strip() for mark in marks[1:] for part in _split(label, mark)]
             if any(part != label and part in labels for part in parts):
                 raise InputError(
                     f"The lists mix the separators {some(marks)}: {label!r}. {_OPTION}"
@@ -117,7 +105,7 @@ def _separator(cells: list[str], hint: Hint) -> str:
     if marks:
         announce(f"The labels in a cell are separated by {marks[0]!r}.")
         return marks[0]
-    return _spaces(cells, hint) if any(" " in cell for cell in cells) else "none"
+    return _spaces(cells, hint) if any(len(cell.split()) > 1 for cell in cells) else "none"
 
 
 def _spaces(cells: list[str], hint: Hint) -> str:
@@ -160,28 +148,23 @@ def _as_vectors(lists: Collection[list[str]]) -> Targets | None:
     return vectors if "0" in values else vectors.clip(min=0)
 
 
-def _always_alone(lists: Lists, words: set[str]) -> set[str]:
-    """Return those of the words for "no label" that never stand beside a label."""
-    alone = words & {items[0].strip().casefold() for items in lists.values() if len(items) == 1}
-    beside = {item for items in lists.values() if len(items) > 1 for item in items}
-    alone -= {item.strip().casefold() for item in beside}
-    if alone:
-        announce(f"{some(sorted(alone))} is read as no label. --data.no_label changes that.")
-    return alone
+def _without_meaning(lists: Lists, name_of: dict[str, str], options: ReadOptions) -> set[str]:
+    """Return the items that mean no label. A usual word does only if no label is ever beside it."""
+    words = {name for name in set(name_of.values()) if means_nothing(name, options)}
+    if words and options.no_label is None:
+        for items in lists.values():
+            if len(names := {name_of[item] for item in items if item in name_of}) > 1:
+                words -= names
+        announce_no_label(words)
+    return {item for item, name in name_of.items() if name in words}
 
 
-def _spellings(lists: Lists, dropped: Iterable[str]) -> dict[str, str]:
-    """Return the class of each item. Those that differ in case alone share the commonest's."""
+def _spellings(lists: Lists) -> dict[str, str]:
+    """Return the class of each item. Spellings of one name share the commonest."""
     counts = Counter(item for items in lists.values() for item in items)
-    alike = defaultdict(list)
-    for item, _ in counts.most_common():
-        alike[_tidy(item).casefold()].append(item)
-    for key in ("", *dropped):
-        alike.pop(key, None)
-    if mixed := [_tidy(items[0]) for items in alike.values() if len(set(map(_tidy, items))) > 1]:
-        announce(f"Labels that differ only in case are one class: {some(mixed)}.")
-    return {item: _tidy(items[0]) for items in alike.values() for item in items}
-
-
-def _tidy(item: str) -> str:
-    return re.sub(r"^(\d+)\.0$", r"\1", unicodedata.normalize("NFC", item.strip()))
+    tidy = {item: re.sub(r"^(\d+)\.0$", r"\1", tidy_name(item)) for item, _ in counts.most_common()}
+    alike = [names for names in spelling_groups(tidy.values()) if names[0]]
+    if mixed := [names[0] for names in alike if len(names) > 1]:
+        announce(f"Labels that differ only in {SPELLING} are one class: {some(mixed)}.")
+    commonest = {name: names[0] for names in alike for name in names}
+    return {item: commonest[name] for item, name in tidy.items() if name in commonest}

@@ -1,18 +1,26 @@
 """Settle which of a table's columns hold the photos, the labels, the split and the group."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from lightning_debias.data.photos.decoding import photo_stem
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.readers.sheets import headers
 from lightning_debias.data.readers.sheets.flags import flag_share
-from lightning_debias.data.readers.sheets.headers import is_bookkeeping, plain
-from lightning_debias.data.readers.split_names import SPLIT_NAMES
-from lightning_debias.errors import InputError, some, suggest
+from lightning_debias.data.readers.sheets.headers import (
+    Columns,
+    is_bookkeeping,
+    is_record_keeping,
+    matching,
+    named,
+    plain,
+)
+from lightning_debias.data.readers.sheets.row_splits import split_columns
+from lightning_debias.errors import InputError, some
 from lightning_debias.runtime.notes import announce
 
-Columns = dict[str, list[str]]
+_NO_PHOTOS = re.compile("mask|seg|label|thumb|depth|annot", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -23,37 +31,37 @@ class Roles:
         image: The photos' names.
         labels: Columns of lists, or a column for each class.
         is_list: Which of the two.
-        split: The split, if a column states it.
+        split: The column that states the split, or a column of marks for each split, or none.
         group: What must stay on one side of a held-out split, if a column states it.
     """
 
     image: str
     labels: list[str]
     is_list: bool
-    split: str | None
+    split: list[str]
     group: str | None
 
 
-def assign(columns: Columns, options: ReadOptions) -> Roles:
-    """Return the roles that the options give, and settle the others from the cells."""
-    wanted = options.label_columns or []
-    wanted = [wanted] if isinstance(wanted, str) else wanted
-    labels = [_named(columns, name, "label_columns") for name in wanted]
+def assign(columns: Columns, options: ReadOptions, exist: Callable[[list[str]], bool]) -> Roles:
+    """Return the roles that the options give, and settle the others from the cells.
+
+    ``exist`` says whether a column's photos are on disk.
+    """
+    labels = [named(columns, name, "label_columns") for name in options.label_list]
     free = {name: cells for name, cells in columns.items() if name not in labels}
-    image = image_column(free, options)
+    image = image_column(free, options, exist)
     del free[image]
-    split = _named(free, options.split_column, "split_column") if options.split_column else None
-    group = _named(free, options.group_column, "group_column") if options.group_column else None
-    split = split or next((name for name in free if _is_split(name, free[name])), None)
+    group = named(free, options.group_column, "group_column") if options.group_column else None
+    split = split_columns(free, options)
     if not (group or options.group_pattern):
-        ids = [name for name in _matching(free, headers.GROUP) if not _is_flags(name, free[name])]
+        ids = [name for name in matching(free, headers.GROUP) if not _is_flags(name, free[name])]
         group = next(iter(ids), None)
-    free = {name: cells for name, cells in free.items() if name not in (split, group)}
+    free = {name: cells for name, cells in free.items() if name not in (*split, group)}
     if labels:
         shares = [flag_share(columns[name]) for name in labels]
         is_list = shares[0] != 1 if len(labels) == 1 else not any(shares)
         return Roles(image, labels, is_list, split, group)
-    labels, is_list = _labels(free)
+    labels, is_list = _labels(free, columns[image])
     source = some(labels) if is_list else f"{len(labels)} columns, one a class"
     unused = [name for name in free if name not in labels]
     rest = f" Not labels: {some(unused, 12)}. --data.label_columns changes that." if unused else ""
@@ -61,16 +69,21 @@ def assign(columns: Columns, options: ReadOptions) -> Roles:
     return Roles(image, labels, is_list, split, group)
 
 
-def image_column(columns: Columns, options: ReadOptions) -> str:
+def image_column(
+    columns: Columns, options: ReadOptions, exist: Callable[[list[str]], bool] | None = None
+) -> str:
     """Return the header of the photos' names."""
     if options.image_column:
-        return _named(columns, options.image_column, "image_column")
+        return named(columns, options.image_column, "image_column")
     files = [
         name
         for name, cells in columns.items()
         if 2 * sum(photo_stem(cell) != cell for cell in cells[:50]) > len(cells[:50])
     ]
-    known = _matching(files or columns, headers.IMAGE)
+    known = matching(files or columns, headers.IMAGE)
+    if exist and len(files) > 1 and len(known) != 1:
+        there = [n for n in known or files if not _NO_PHOTOS.search(n) and exist(columns[n])]
+        known, files = (there or known, files) if known else ([], there or files)
     if not known and len(files) != 1:
         raise InputError(
             f"Which of the columns {some(files or list(columns), 12)} names the photos? Give "
@@ -79,39 +92,14 @@ def image_column(columns: Columns, options: ReadOptions) -> str:
     return (known or files)[0]
 
 
-def _named(columns: Columns, name: str, option: str) -> str:
-    found = [name] if name in columns else [own for own in columns if plain(own) == plain(name)]
-    if len(found) != 1:
-        raise InputError(
-            f"{option} is {name!r}, but the columns are {some(list(columns), 12)}."
-            + suggest(name, columns)
-        )
-    return found[0]
-
-
-def _matching(names: Iterable[str], known: tuple[str, ...]) -> list[str]:
-    """Return the headers that are among ``known``, in its order."""
-    return sorted((n for n in names if plain(n) in known), key=lambda n: known.index(plain(n)))
-
-
-def _is_split(name: str, cells: list[str]) -> bool:
-    if plain(name) in (*headers.SPLIT, *headers.SPLIT_FLAGS):
-        return True
-    words = {cell.casefold() for cell in set(cells)} - {""}
-    return bool(words) and words <= SPLIT_NAMES.keys() and plain(name) not in headers.LABELS
-
-
 def _is_flags(name: str, cells: list[str]) -> bool:
     return not plain(name).endswith("id") and flag_share(cells) == 1
 
 
-def _labels(columns: Columns) -> tuple[list[str], bool]:
+def _labels(columns: Columns, photos: list[str]) -> tuple[list[str], bool]:
     """Return the label columns, and whether they are one column of lists."""
     shares = {n: flag_share(cells) for n, cells in columns.items() if not is_bookkeeping(n)}
-    # A column with a few other values is kept, so that they are reported and not passed over.
-    flags = [name for name, share in shares.items() if share is not None and share >= 0.5]
-    if len(flags) < len(shares) and all(len(set(columns[n])) == 1 < len(columns[n]) for n in flags):
-        flags = []  # Counters: a class would differ from photo to photo.
+    flags = _flags(columns, shares)
     lists = [
         name
         for name, share in shares.items()
@@ -125,18 +113,49 @@ def _labels(columns: Columns) -> tuple[list[str], bool]:
     stems = {plain(name).rstrip("0123456789") for name in numbered}
     if len(numbered) > 1 and len(stems) == 1 and not set(numbered) & set(flags):
         return numbered, True  # As in label1, label2 and label3.
-    if len(plural) == 1 or (len(lists) == 1 and len(flags) < 2):
+    if len(plural) == 1 or (
+        len(lists) == 1 and (len(flags) < 2 or _are_objects(columns, flags, photos))
+    ):
         return plural or lists, True
     if flags and not lists:
         # Where only the present classes are marked, a class can have no mark at all.
         sparse = any("" in columns[name] for name in flags)
-        return [n for n, share in shares.items() if n in flags or (sparse and share is None)], False
+        unmarked = [n for n in shares if sparse and shares[n] is None and not is_record_keeping(n)]
+        return [name for name in shares if name in flags or name in unmarked], False
     rest = [name for name, share in shares.items() if share is not None] or list(columns)
-    if len(rest) == 1 and any(columns[rest[0]]):
+    if len(rest) == 1 and any(columns[rest[0]]) and _may_stand_alone(rest[0], columns[rest[0]]):
         return rest, flag_share(columns[rest[0]]) != 1
     if not any(map(any, columns.values())):
         raise InputError("There is no column of labels beside the photos' names.")
     raise InputError(
         f"Which of the columns {some(lists + flags or rest, 12)} hold the labels? Give "
         "--data.label_columns: one column of lists, or a column for each class."
+    )
+
+
+def _flags(columns: Columns, shares: dict[str, float | None]) -> list[str]:
+    """Return the columns that may be a class each."""
+    # A column with a few other values is kept, so that they are reported and not passed over.
+    marked = [name for name, share in shares.items() if share is not None and share >= 0.5]
+    flags = [name for name in marked if not is_record_keeping(name)]
+    others = [name for name in shares if name not in marked]
+    # Counters are alike in every row, and in a nested record one row shows nothing else.
+    nested = any("." in name or columns[name][0].startswith("[") for name in others)
+    alike = all(len(set(columns[n])) == 1 and (nested or len(columns[n]) > 1) for n in flags)
+    return [] if others and alike else flags
+
+
+def _are_objects(columns: Columns, flags: list[str], photos: list[str]) -> bool:
+    """Whether each row is an object, so that its flags describe that and not the photo."""
+    usual = all(plain(name).removeprefix("is") in headers.OBJECT_FLAGS for name in flags)
+    differ = len(set(zip(photos, *map(columns.__getitem__, flags), strict=True))) > len(set(photos))
+    return usual or differ or bool(matching(columns, headers.BOX))
+
+
+def _may_stand_alone(name: str, cells: list[str]) -> bool:
+    """Whether the only column beside the photos is taken for the labels, as ``species_id`` is."""
+    if is_bookkeeping(name):
+        return plain(name) in headers.TRAITS or name.startswith("column ")
+    return not is_record_keeping(name) or (
+        plain(name).endswith(("id", "ids")) and flag_share(cells) != 1
     )

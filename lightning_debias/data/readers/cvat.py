@@ -1,0 +1,73 @@
+"""CVAT for images: one XML file, with each photo's tags and shapes."""
+
+import re
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+
+from lightning_debias.data.cache import Parsed, cached
+from lightning_debias.data.readers.base import Found, as_table, file_start, find_files, tick
+from lightning_debias.data.readers.locate import locate
+from lightning_debias.data.readers.options import ReadOptions
+from lightning_debias.data.readers.split_names import files_by_split, split_name
+from lightning_debias.data.table import LabelTable
+from lightning_debias.errors import InputError
+from lightning_debias.files.documents import load_xml
+from lightning_debias.files.names import tidy_name
+from lightning_debias.runtime.notes import announce
+
+
+def find(path: Path, options: ReadOptions) -> Found | None:
+    """Recognise an export, its folder, or a folder with one for each split."""
+    files = [path] if path.suffix.lower() == ".xml" else find_files(path, "*.xml")
+    if not 0 < len(files) < 20:  # VOC has a file for each photo, and they are not all opened.
+        files = find_files(path, "annotations.xml") or find_files(path, "*/annotations.xml")
+    if not (files := [f for f in files if re.search(rb"<annotations[\s>]", file_start(f))]):
+        return None
+    splits = {}
+    for split, file in files_by_split(files, path).items():
+        parsed = cached("cvat", [file], partial(_parse, file))
+        subsets = defaultdict(list)
+        for row, subset in enumerate(parsed.ids):
+            is_stated = len(files) == 1 and subset.casefold() not in ("", "default")
+            subsets[split_name(subset) if is_stated else split].append(row)
+        for name, rows in subsets.items():
+            if name == "test" and len(files) * len(subsets) > 1 and not parsed.targets[rows].any():
+                announce("No test photo has a label, so that split is not read.")
+            else:
+                splits[name] = partial(_read, file, parsed, rows, options, name)
+    return Found.united(splits)
+
+
+def _read(
+    file: Path, parsed: Parsed, rows: list[int], options: ReadOptions, split: str
+) -> LabelTable:
+    images = file.parent / "images"
+    usual = [images / parsed.ids[rows[0]], images, file.parent]
+    paths = locate([parsed.names[row] for row in rows], usual, file.parent, options, split)
+    return as_table(parsed._replace(targets=parsed.targets[rows]), paths)
+
+
+def _parse(file: Path) -> Parsed:
+    """Return the labels, with each photo's subset in place of an id."""
+    root = load_xml(file)
+    if not (images := root.findall("image")):
+        raise InputError(f"{file} lists no photos. Export it as 'CVAT for images', not for video.")
+    names = [image.get("name", "").strip() for image in images]
+    # Not deeper: a skeleton's points have labels too.
+    shapes = [
+        [s for s in image if "label" in s.attrib and s.get("outside") != "1"] for image in images
+    ]
+    labels = [{tidy_name(shape.attrib["label"]) for shape in found} for found in shapes]
+    if "" in names or any("" in found for found in labels):
+        raise InputError(f"{file} has a photo or a label with no name.")
+    declared = [
+        tidy_name(label.findtext("name", ""))
+        for label in root.iterfind("meta/*/labels/label")
+        if not label.findtext("parent")
+    ]
+    if not (
+        classes := list(dict.fromkeys([*filter(None, declared), *sorted(set().union(*labels))]))
+    ):
+        raise InputError(f"{file} has no labels.")
+    return Parsed(names, classes, tick(labels, classes), [i.get("subset", "") for i in images])
