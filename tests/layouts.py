@@ -21,7 +21,7 @@ class Truth:
     splits: dict  # {split: {photo's stem: set of labels}}
 
     def rows(self):
-        return [(s, stem, labels) for s, own in self.splits.items() for stem, labels in own.items()]
+        return [(split, *row) for split, photos in self.splits.items() for row in photos.items()]
 
     def ids(self, labels):
         return [place for place, name in enumerate(self.classes) if name in labels]
@@ -162,10 +162,10 @@ def voc_xml(root, t, year=2012):
 def yolo(root, t, images="{}/images", labels="{}/labels", stated="../{}/images"):
     config = [f"{split}: {stated.format(split)}" for split in t.splits]
     put(root / "data.yaml", [*config, f"nc: {len(t.classes)}", f"names: {t.classes}"])
-    for split, stem, own in t.rows():
+    for split, stem, present in t.rows():
         photo(root / images.format(split) / f"{stem}.png")
-        if own:  # A background photo needs no file.
-            lines = [f"{key} 0.5 0.5 .2 1e-1" for key in t.ids(own)]
+        if present:  # A background photo needs no file.
+            lines = [f"{key} 0.5 0.5 .2 1e-1" for key in t.ids(present)]
             put(root / labels.format(split) / f"{stem}.txt", lines)
 
 
@@ -178,6 +178,66 @@ def yolo_without_yaml(root, t):
     ultralytics(root, t)
     (root / "data.yaml").unlink()
     put(root / "classes.txt", t.classes)
+
+
+def task(name, *annotations, **fields):
+    """A task as Label Studio exports it. An annotation is its results, or a whole record."""
+    records = [a if isinstance(a, dict) else {"result": a} for a in annotations]
+    counters = {"inner_id": 1, "total_annotations": len(records), "cancelled_annotations": 0}
+    records = [{"id": 7, "was_cancelled": False, "ground_truth": False} | r for r in records]
+    return {"id": 1, "annotations": records, "data": {"image": name}, **counters, **fields}
+
+
+def result(kind, *items, question=None):
+    value = {kind: list(items)} | ({"x": 1, "y": 2} if kind.endswith("labels") else {})
+    return {"from_name": question or kind, "to_name": "image", "type": kind, "value": value}
+
+
+def label_studio_json(root, t):
+    kinds = [
+        lambda name: result("choices", name),
+        lambda name: result("taxonomy", ["things", name]),
+        lambda name: result("rectanglelabels", name),
+    ]
+    for (split, photos), kind in zip(t.splits.items(), kinds, strict=True):
+        tasks = [
+            task(
+                f"/data/upload/4/{stem}.jpg",
+                {"result": [kind("cancelled")], "was_cancelled": True},
+                list(map(kind, labels)),
+                predictions=[{"result": [kind("predicted")]}],
+            )
+            for stem, labels in photos.items()
+        ]
+        put(root / f"{split}.json", json.dumps(tasks, ensure_ascii=False))
+        [photo(root / f"images/{stem}.jpg") for stem in photos]
+
+
+def cvat_xml(root, t):
+    shapes = [
+        '<tag label="{}"/>',
+        '<box label="{}" xtl="1"><attribute name="colour">red</attribute></box>',
+        '<skeleton label="{}"><points label="nose" points="1,2"/></skeleton>',
+    ]
+    labels = "".join(f"<label><name>{name}</name></label>" for name in t.classes)
+    labels += "<label><name>nose</name><parent>dog</parent></label>"
+    lines = [f"<annotations><meta><project><labels>{labels}</labels></project></meta>"]
+    for number, (split, stem, present) in enumerate(t.rows()):
+        subset = {"train": "Train", "val": "Validation"}[split]
+        inner = "".join(map(shapes[number % 3].format, present))
+        lines.append(f'<image name="{stem}.jpg" subset="{subset}">{inner}</image>')
+        photo(root / f"images/{subset}/{stem}.jpg")
+    put(root / "annotations.xml", [*lines, "</annotations>"])
+
+
+def celeba(root, t):
+    rows = [(f"{stem}.jpg", list(t.splits).index(s), labels) for s, stem, labels in t.rows()]
+    marks = [(name, *(1 if c in x else -1 for c in t.classes)) for name, _, x in rows]
+    write_rows(root / "list_attr_celeba.csv", [("image_id", *t.classes), *marks])
+    write_rows(root / "list_bbox_celeba.csv", [("image_id", "x_1"), (rows[0][0], 95)])
+    splits = [row[:2] for row in rows[::-1]]
+    write_rows(root / "list_eval_partition.csv", [("image_id", "partition"), *splits])
+    [photo(root / f"img_align_celeba/{name}") for name, *_ in rows]
 
 
 def nuswide(root, t):

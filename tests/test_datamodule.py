@@ -1,12 +1,13 @@
 import shutil
 
 import lightning as L
+import numpy as np
 import pytest
 import timm
 import torch
 
 from lightning_debias import InputError, MultiLabelDataModule
-from lightning_debias.data import read_labels
+from lightning_debias.data import LabelTable, Skew, read_labels
 from tests.helpers import make_data, make_model, make_trainer, whole, write_voc
 
 FLAGS = {"cat": [1, -1, 0, 1] * 3, "dog": [-1, 1, 1, -1] * 3}
@@ -89,6 +90,31 @@ def test_trainval_is_never_validated_on_val(tmp_path):
     assert data.table("val").paths[0] in read_labels(tmp_path, "trainval").paths
     assert data.table("val").paths[0] not in data.table("train").paths
     assert data.table("test").paths == read_labels(tmp_path, "test").paths
+
+
+def test_numpy_settings_are_kept_as_plain_values(scenes):
+    names = read_labels(scenes, "val").classes[:2]
+    plain = {"classes": names, "mean": [0.5, 0.25, 0.5], "std": [1.0, 2.0, 1.0], "seed": 3}
+    plain |= {"image_size": 24, "batch_size": 4, "val_fraction": 0.25, "augment": "flip"}
+    plain |= {"drop_unlabelled": True, "train_split": "train", "no_label": ["void"], "year": 2017}
+    states = []
+    for convert in (lambda value: value, lambda value: np.array(value)[()]):
+        settings = {name: convert(value) for name, value in plain.items()}
+        data = MultiLabelDataModule(scenes, skew=Skew([names], convert(0.5)), **settings)
+        states.append(
+            repr(
+                (data.state_dict(), data.preprocessing, data.classes, len(data.train_dataloader()))
+            )
+        )
+    assert states[0] == states[1]
+    assert "np." not in states[1]
+
+
+def test_a_table_of_arrays():
+    table = LabelTable(np.array(["a.jpg"]), np.array(["x", "y"]), np.eye(2)[:1], np.array([7]))
+    assert (
+        repr((table.classes, table.groups, str(table.paths[0]))) == "(['x', 'y'], ['7'], 'a.jpg')"
+    )
 
 
 def test_drop_unlabelled(scenes):

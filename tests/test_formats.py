@@ -19,6 +19,9 @@ FORMATS = {
     "roboflow": ("coco", TRAIN_VAL),
     "label_studio": ("coco", TRAIN_VAL),
     "fiftyone": ("coco", TRAIN_VAL),
+    "label_studio_json": ("label_studio", ("train", "val", "test")),
+    "cvat_xml": ("cvat", TRAIN_VAL),
+    "celeba": ("table", ("train", "val", "test")),
     "voc_xml": ("voc_xml", TRAIN_VAL),
     "yolo": ("yolo", TRAIN_VAL),
     "ultralytics": ("yolo", TRAIN_VAL),
@@ -240,7 +243,7 @@ NAMES = "names: [a]\n"
 )
 def test_other_layouts_without_their_photos(files, expected, tmp_path):
     [put(tmp_path / name, text) for name, text in files.items()]
-    found = {split: own["missing_photos"] for split, own in inspect(tmp_path)["splits"].items()}
+    found = {split: part["missing_photos"] for split, part in inspect(tmp_path)["splits"].items()}
     assert found == {s: [str(tmp_path / name) for name in names] for s, names in expected.items()}
 
 

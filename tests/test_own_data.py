@@ -36,10 +36,10 @@ FORMS = {
 @pytest.mark.parametrize("form", ["table", *FORMS])
 def test_python_data_gives_the_batches_of_its_files(form, scenes):
     table = read_labels(scenes, "train")
-    own = LabelTable(list(map(str, table.paths)), table.classes, table.targets.bool().numpy())
+    given = LabelTable(list(map(str, table.paths)), table.classes, table.targets.bool().numpy())
     if form != "table":
-        own = list(zip(map(FORMS[form], table.paths), table.targets.tolist(), strict=True))
-    ours, theirs = make_data(scenes, val_fraction=0.1), make_data(own, classes=table.classes)
+        given = list(zip(map(FORMS[form], table.paths), table.targets.tolist(), strict=True))
+    ours, theirs = make_data(scenes, val_fraction=0.1), make_data(given, classes=table.classes)
     for loader in ("train_dataloader", "val_dataloader"):
         torch.testing.assert_close(whole(getattr(theirs, loader)()), whole(getattr(ours, loader)()))
 
@@ -52,8 +52,8 @@ def test_a_dataset_of_tensors_trains_with_a_method():
     data = make_data({"train": train, "valid": val})
     trainer = make_trainer(callbacks=[FeatureSplit([("a", "b")])])
     trainer.fit(make_model(classes=data.classes), data)
-    trainer.save_checkpoint("own.ckpt")
-    assert load_model("own.ckpt").classes == ["a", "b"]
+    trainer.save_checkpoint("tensors.ckpt")
+    assert load_model("tensors.ckpt").classes == ["a", "b"]
     torch.testing.assert_close(
         whole(data.val_dataloader()), (images[val.indices], targets[val.indices].float())
     )

@@ -30,8 +30,8 @@ def test_the_batches_are_the_same_and_come_from_the_cache(augment, scenes, monke
 def test_a_random_resized_crop_is_taken_from_the_scaled_photo(scenes):
     options = {"augment": "random_resized_crop", "image_size": 56}  # The scenes have 64 px.
     plain, cached = (
-        whole(make_data(scenes, cache_photos=own, **options).train_dataloader())
-        for own in (False, True)
+        whole(make_data(scenes, cache_photos=cached, **options).train_dataloader())
+        for cached in (False, True)
     )
     torch.testing.assert_close(cached, plain)
 
@@ -43,7 +43,7 @@ def test_changed_photos_and_damaged_entries_are_made_again(scenes):
         entry.write_bytes(entry.read_bytes()[:size])
     Image.new("RGB", (50, 70), "red").save(next(Path(root, "val2017").iterdir()))
     found, expected = (
-        whole(make_data(root, cache_photos=own).val_dataloader()) for own in ("kept", False)
+        whole(make_data(root, cache_photos=place).val_dataloader()) for place in ("kept", False)
     )
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
 

@@ -1,15 +1,21 @@
+import struct
+import warnings
+import zlib
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from torchvision import transforms as v1
 
-from lightning_debias import InputError
-from lightning_debias.data import read_labels, write_scenes
+from lightning_debias import InputError, predict
+from lightning_debias.data import LabelTable, read_labels, write_scenes
 from lightning_debias.data.photos.decoding import load_photo
 from lightning_debias.data.photos.preprocessing import Preprocessing
 from lightning_debias.data.photos.transforms import build_transform, cutout
 from lightning_debias.data.scenes import PLANTED_PAIRS
+from tests.helpers import make_data, make_model, make_trainer, read_csv, whole
 
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(256, size=(90, 130, 3), dtype=np.uint8))
 
@@ -33,6 +39,68 @@ PHOTO = Image.fromarray(np.random.default_rng(0).integers(256, size=(90, 130, 3)
 def test_photos_load_as_a_viewer_shows_them(mode, colour, name, shown, tmp_path):
     Image.new(mode, (4, 4), colour).save(name)
     assert load_photo(tmp_path / name).getpixel((0, 0)) == shown
+
+
+def write_deep(name, values):
+    """Pillow cannot write a PNG with 16-bit colour."""
+    if values.ndim == 2:
+        return Image.fromarray(values).save(name)
+    header = struct.pack(">IIBBBBB", *values.shape[1::-1], 16, 2, 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
+    chunks = (b"IHDR" + header, b"IDAT" + rows, b"IEND")
+    framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+    Path(name).write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+
+
+@pytest.mark.parametrize("cache", [False, "kept"])
+@pytest.mark.parametrize(
+    ("name", "dtype", "channels", "ends"),
+    [
+        ("grey.png", np.uint16, (), (0, 4095)),
+        ("colour.png", np.uint16, (3,), (0, 4095)),
+        ("bytes.tif", np.int32, (), (0, 255)),
+        ("scan.tif", np.int32, (), (-1000, 400)),
+    ],
+)
+def test_a_narrow_range_warns_until_it_is_stated(name, dtype, channels, ends, cache):
+    values = np.random.default_rng(0).integers(*ends, (32, 32, *channels)).astype(dtype)
+    write_deep(name, values)
+    table = LabelTable([name], ["a"], [[1]])
+
+    def served(**options):
+        steps = {"mean": (0, 0, 0), "std": (1, 1, 1), "cache_photos": cache}
+        return whole(make_data({"val": table}, **steps, **options).val_dataloader())[0][0]
+
+    with pytest.warns(UserWarning, match=r"nearly black.*--data\.pixel_range"):
+        assert served().max() < 0.1
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*nearly black")
+        found = served(pixel_range=ends).permute(1, 2, 0)
+    expected = (values.reshape(32, 32, -1) - ends[0]) / (ends[1] - ends[0])
+    assert np.abs(found.numpy() - expected).max() < 0.51 / 255
+
+
+def test_the_range_travels_with_the_model():
+    values = np.random.default_rng(0).integers(256, size=(32, 32), dtype=np.uint8)
+    Path("in").mkdir()
+    write_deep("in/deep.png", values.astype(np.uint16) * 16)
+    write_deep("in/plain.png", values)
+    table = LabelTable(["in/deep.png", "in/plain.png"], ["a", "b"], [[1, 0], [0, 1]])
+    data = make_data({"train": table, "val": table}, pixel_range=[0, 255 * 16])
+    trainer = make_trainer(max_epochs=1, limit_val_batches=0)
+    trainer.fit(make_model(classes=["a", "b"]), data)
+    trainer.save_checkpoint("model.ckpt")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*nearly black")
+        predict("model.ckpt", "in", "scores.csv")
+    deep, plain = (float(row["a"]) for row in read_csv("scores.csv"))
+    assert deep == pytest.approx(plain, abs=1e-6)
+
+
+@pytest.mark.parametrize("ends", [(5, 5), [1], 4095, (0, float("nan"))])
+def test_a_range_with_no_room(ends):
+    with pytest.raises(InputError, match="pixel_range must be"):
+        Preprocessing(pixel_range=ends)
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")

@@ -6,6 +6,7 @@ import unicodedata
 import pytest
 
 from lightning_debias import InputError
+from lightning_debias.bias import index_pairs, read_pairs
 from lightning_debias.data import read_labels
 from lightning_debias.files.writing import write_csv
 from lightning_debias.workflows import inspect
@@ -13,6 +14,8 @@ from tests.layouts import contents, photo, put, truth, write_rows
 
 MARKS = [("1", "0"), ("TRUE", "FALSE"), ("yes", "No"), ("1.0", "0.0"), ("x", ""), ("1", "-1")]
 LISTS = ["|".join, ";".join, ", ".join, " | ".join, str, lambda x: str(x).replace(",", "")]
+LISTS += [lambda x: "{" + ",".join(f'"{n}"' if " " in n else n for n in x) + "}"]  # PostgreSQL.
+LISTS += [lambda x: f"({', '.join(x)})", lambda x: f"ARRAY{x}", lambda x: f"[{';'.join(x)}]"]
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -74,8 +77,8 @@ def read(text, tmp_path, name="labels.csv", **options):
         (",image,fold,kg,a / 0,x,0,7,1 / 1,y,1,9,0", {"a": [1, 0]}, "'fold', 'kg'"),
         ("sep=; / image;a / 1;1,0 / 2;0,0", {"a": [1, 0]}, "1 columns"),
         ("image,label,present / 1,a,1 / 1,b,0 / 2,b,1", {"a": [1, 0], "b": [0, 1]}, "only where"),
-        ("image,label1,label2 / 1,a,b / 2,b,", {"a": [1, 0], "b": [1, 1]}, ""),
-        ("image,St. A,St. B / 1,T,F", {"St. A": [1], "St. B": [0]}, ""),
+        ("image,label1,label2 / 1,a,b / 2,b,", {"a": [1, 0], "b": [1, 1]}, "in 'label1', 'label2'"),
+        ("image,St. A,St. B / 1,T,F", {"St. A": [1], "St. B": [0]}, "2 columns, one a class"),
         ('image;labels / 1;c("a", "b") / 2;NA', {"a": [1, 0], "b": [1, 0]}, "as no label"),
         (
             'image;annotator;choice / 1;1;{"choices": ["a", "b"]} / 2;1;a',
@@ -88,7 +91,7 @@ def read(text, tmp_path, name="labels.csv", **options):
             "is one label",
         ),
         ("image,a / 1,1 / 2,0 / Total,1", {"a": [1, 0]}, "is a total"),
-        ("image,a / 1,1 / image,a / 2,0", {"a": [1, 0]}, ""),
+        ("image,a / 1,1 / image,a / 2,0", {"a": [1, 0]}, "1 columns"),
         ('image,labels / "1" , "a, b" / 2,a', {"a": [1, 1], "b": [1, 0]}, "separated by ','"),
         ("1.jpg,a|b / 2.jpg,b", {"a": [1, 0], "b": [1, 1]}, "'column 2'"),
         (
@@ -100,11 +103,52 @@ def read(text, tmp_path, name="labels.csv", **options):
         ("image,class / 1,hot dog / 2,dog", {"dog": [0, 1], "hot dog": [1, 0]}, "is one label"),
         ("image,labels / 1,a b / 1,c / 2,c", {"a b": [1, 0], "c": [1, 1]}, "repeat a photo"),
         ("image,labels / 1,No Finding / 2,a|b", {"a": [0, 1], "b": [0, 1]}, "as no label"),
-        ("image,labels / 1,none / 2,a|none", {"a": [0, 1], "none": [1, 1]}, ""),
+        ("image,labels / 1,none / 2,a|none", {"a": [0, 1], "none": [1, 1]}, "separated by '|'"),
         ("image,labels / 1,Dog|a / 2,dog / 3,dog|", {"a": [1, 0, 0], "dog": [1, 1, 1]}, "in case"),
+        (
+            "image,labels / 1,dog|a / 2,dog. / 3,\uff44og",
+            {"a": [1, 0, 0], "dog": [1, 1, 1]},
+            "one class",
+        ),
+        ("image,labels / 1,a\u00a0b|c / 2,a b", {"a b": [1, 1], "c": [1, 0]}, "by '|'"),
+        ("image,labels / 1,a\u3001b / 2,a\uff0cc", {"a": [1, 1], "b": [1, 0], "c": [0, 1]}, "','"),
+        ("image,labels / 1,(a) / 2,b", {"(a)": [1, 0], "b": [0, 1]}, "in 'labels'"),
+        ("image,labels / 1,No_Finding|No_Finding / 2,a", {"a": [0, 1]}, "as no label"),
+        (
+            "image,inner_id,commentCount,updated_by,is_reviewed,a / 1,1,0,1,1,1 / 2,0,1,0,0,0",
+            {"a": [1, 0]},
+            "'inner_id', 'commentCount', 'updated_by', 'is_reviewed'",
+        ),
+        ("image,species_id / 1,7 / 2,9", {"7": [1, 0], "9": [0, 1]}, "in 'species_id'"),
+        (
+            "image,class,xmin,blurry,rare / 1,a,4,1,0 / 2,b,5,0,1",
+            {"a": [1, 0], "b": [0, 1]},
+            "Not labels: 'xmin', 'blurry', 'rare'",
+        ),
+        (
+            "image,label,Occluded,IsTruncated / 1,a,1,0 / 2,b,0,1",
+            {"a": [1, 0], "b": [0, 1]},
+            "Not labels: 'Occluded'",
+        ),
+        ("image,label,p,q / 1,a,1,0 / 1,b,0,1", {"a": [1], "b": [1]}, "Not labels: 'p', 'q'"),
+        (
+            "ImageID,Source,LabelName,Confidence / 1,x,a,1 / 1,x,b,0 / 2,x,b,1.0",
+            {"a": [1, -1], "b": [0, 1]},
+            "for a photo is unknown",
+        ),
+        (
+            "ImageID,LabelName,Confidence,XMin,IsInside,IsGroupOf / 1,a,1,.1,0,1 / 2,b,1,.2,1,0",
+            {"a": [1, 0], "b": [0, 1]},
+            "for a photo is absent",
+        ),
+        ("image,train,a / 1,1,0 / 2,0,1", {"train": [1, 0], "a": [0, 1]}, "2 columns"),
         ("image,labels,ok / 1,a|b,1 / 2,a,0", {"a": [1, 1], "b": [1, 0]}, "Not labels: 'ok'"),
         ("image;labels / 1;[0, 1] / 2;[1 1]", {"0": [0, 1], "1": [1, 1]}, "by position"),
-        ("""image;labels / 1;["it's", 'a,b']""", {"a,b": [1], "it's": [1]}, ""),
+        (
+            """image;labels / 1;["it's", 'a,b']""",
+            {"a,b": [1], "it's": [1]},
+            "labels are in 'labels'",
+        ),
     ],
 )
 def test_evidence_settles_it_and_is_announced(text, columns, note, tmp_path):
@@ -125,6 +169,15 @@ def test_evidence_settles_it_and_is_announced(text, columns, note, tmp_path):
         ("image,a,n / 1,1,0 / 2,0,1 / 3,1,2", "label_columns", ["A"], ["a"]),
         ("image,class,a,b / 1,c,1,0 / 2,d,0,1", "label_columns", "class", ["c", "d"]),
         ("image,labels,tags / 1,a,b", "label_columns", "tags", ["b"]),
+        ("image,label,confidence / 1,a,0.7 / 1,b,0", "min_confidence", 0.5, ["a", "b"]),
+        ("image,train,test,a / 1,1,1,1 / 2,0,1,0", "label_columns", ["test", "a"], ["test", "a"]),
+        ("image,fold / 1,0 / 2,1", "label_columns", "fold", ["fold"]),
+        (
+            "image,total_annotations / 1,1 / 2,0",
+            "label_columns",
+            "total_annotations",
+            ["total_annotations"],
+        ),
         ("left,right,a / 1.jpg,2.jpg,1", "image_column", "right", ["a"]),
     ],
 )
@@ -161,6 +214,90 @@ def test_options_override_the_evidence(tmp_path):
 def test_damage_is_named(text, message, tmp_path):
     with pytest.raises(InputError, match=message):
         read(text, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "columns"),
+    [
+        ({"min_confidence": 0.8}, {"a": [0, 1], "b": [1, -1], "c": [-1, 0]}),
+        ({"min_confidence": 0.1, "blank": "absent"}, {"a": [0, 1], "b": [1, 0], "c": [0, 1]}),
+    ],
+)
+def test_a_verified_label_outranks_a_confidence(options, columns, tmp_path):
+    rows = "1,a,0 / 1,a,0.9 / 1,b,1 / 1,b,0.2 / 2,a,0.8 / 2,c,0.6"
+    assert read(f"ImageID,LabelName,Confidence / {rows}", tmp_path, **options)[0] == columns
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "splits"),
+    [
+        ("split", ["2", "0.0", "1", "0"], {"test": 1, "train": 2, "val": 1}),
+        ("split", ["1", "0", "1", "1"], {"1": 3, "0": 1}),
+        ("fold", ["2", "0", "1", "0"], {"train": 4}),
+        (
+            "train,valid,Test",
+            ["0,0,1", "1,0,0", "0,1,0", "1,0,0"],
+            {"test": 1, "train": 2, "val": 1},
+        ),
+        ("is_train,is_test", ["no,yes", "yes,no", "yes,no"], {"test": 1, "train": 2}),
+        ("test", ["1", "0", "0"], {"test": 1, "train": 2}),
+    ],
+)
+def test_columns_that_state_the_split(header, cells, splits, tmp_path):
+    rows = [f"{row}.jpg,1,{row % 2},{cell}" for row, cell in enumerate(cells)]
+    summary = inspect(put(tmp_path / "labels.csv", [f"image,a,b,{header}", *rows]))
+    assert summary["classes"] == ["a", "b"]
+    assert {name: part["photos"] for name, part in summary["splits"].items()} == splits
+    assert ("split" in " ".join(summary["notes"])) == (header != "fold")
+
+
+def test_a_numbered_split_answers_to_its_number(tmp_path):
+    file = put(tmp_path / "labels.csv", "image,a,split\nx,1,2\ny,1,1\nz,1,0")
+    assert read_labels(file, "1").paths == read_labels(file, "val").paths == [tmp_path / "y"]
+
+
+@pytest.mark.parametrize("root", ["", "Anno/list_attr_celeba.txt"])
+def test_celebas_own_layout(root, tmp_path):
+    put(tmp_path / "Anno/list_attr_celeba.txt", "2\nBald Young\n1.jpg 1 -1\n2.jpg -1  1")
+    put(tmp_path / "Eval/list_eval_partition.txt", "2.jpg 0\n1.jpg 2")
+    assert contents(read_labels(tmp_path / root, "test")) == {"1": {"Bald"}}
+    put(tmp_path / "Eval/list_eval_partition.txt", "2.jpg 0")
+    with pytest.raises(InputError, match="states no split for '1'"):
+        read_labels(tmp_path / root)
+
+
+@pytest.mark.parametrize("header", ["place_filename,img_filename", "scan,copy", "path,url"])
+def test_of_two_columns_of_paths(header, tmp_path):
+    put(tmp_path / "labels.csv", [f"{header},a", "old/w.jpg,new/1.jpg,1"])
+    file = photo(tmp_path / "new/1.jpg")
+    assert read_labels(tmp_path).paths == [file]
+
+
+def test_one_nested_record_gives_no_classes_on_a_guess(tmp_path):
+    record = '{"file": "1.jpg", "stars": 1, "edits": 0, "found": [{"what": "kite"}]}'
+    with pytest.raises(InputError, match=r"--data\.label_columns"):
+        read(record, tmp_path, "labels.jsonl")
+    assert read(record, tmp_path, "labels.jsonl", label_columns="found.what")[0] == {"kite": [1]}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_names_that_we_write_read_back(seed, tmp_path):
+    rng = random.Random(seed)
+    pieces = ['"', '" ', ",", ";", "|", "\t", "=", "'", "-", "`", "é", "猫", "k", " ", "\n", "{"]
+    names = [f"{''.join(rng.choices(pieces, k=5)).strip()}z{number}" for number in range(6)]
+    targets = [[rng.randrange(2) for _ in range(3)] for _ in range(3)]
+    rows = [[f"{name}.jpg", *row] for name, row in zip(names[3:], targets, strict=True)]
+    write_csv(tmp_path / "ours.csv", [["image", *names[:3]], *rows])
+    table = read_labels(tmp_path / "ours.csv")
+    assert (table.classes, table.targets.tolist()) == (names[:3], targets)
+    assert [path.stem for path in table.paths] == names[3:]
+
+
+def test_pairs_are_read_as_labels_are(tmp_path):
+    text = 'sep=;\nMy pairs\nbiased\u00a0;context\n"hot\u00a0dog" ;cafe\u0301\u200b'
+    pairs = read_pairs(put(tmp_path / "pairs.csv", text))
+    assert pairs == [("hot dog", "café")]
+    assert index_pairs(pairs, ["café", "hot\u00a0dog"]) == [(1, 0)]
 
 
 def test_a_split_column_keeps_the_files_order(tmp_path):

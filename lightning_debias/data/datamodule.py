@@ -26,6 +26,7 @@ from lightning_debias.data.skew import Skew
 from lightning_debias.data.sources import MemorySource
 from lightning_debias.data.splits import SplitOptions, SplitPlan
 from lightning_debias.data.table import LabelTable
+from lightning_debias.data.values import builtin
 from lightning_debias.errors import InputError, check_at_least, check_choice, some, suggest
 
 Loader = DataLoader[tuple[Tensor, Tensor]]
@@ -47,6 +48,8 @@ class MultiLabelDataModule(LightningDataModule):
             goes with the two cropping augmentations; otherwise the model decides.
         mean: RGB mean for normalisation. By default, the model's.
         std: RGB standard deviation. By default, the model's.
+        pixel_range: The values of black and white in photos with more than 8 bits, such as
+            [0, 4095] for 12-bit data. By default, the model's.
         train_split: The split to train on.
         val_split: The split to validate on. By default "val", or else a tenth of train.
         test_split: The split to test on. By default "test", or else "val".
@@ -76,6 +79,7 @@ class MultiLabelDataModule(LightningDataModule):
         resize: Resize | None = None,
         mean: tuple[float, float, float] | None = None,
         std: tuple[float, float, float] | None = None,
+        pixel_range: tuple[float, float] | None = None,
         train_split: str = "train",
         val_split: str | None = None,
         test_split: str | None = None,
@@ -91,6 +95,8 @@ class MultiLabelDataModule(LightningDataModule):
         **reading: Any,
     ) -> None:
         super().__init__()
+        classes, image_size, batch_size, seed = builtin((classes, image_size, batch_size, seed))
+        num_workers, reading = builtin((num_workers, reading))
         check_choice("augment", augment, get_args(Augment))
         check_at_least("batch_size", batch_size, 1)
         check_at_least("num_workers", num_workers or 0, 0)
@@ -102,16 +108,16 @@ class MultiLabelDataModule(LightningDataModule):
         self.keep_unknown = keep_unknown
         self.num_workers = num_workers
         self.cache_photos = cache_photos
-        choices = {
+        choices: dict[str, Any] = {
             "image_size": image_size,
             "resize": resize or ("crop" if augment in CROPPING_AUGMENTS else None),
-            "mean": mean and tuple(mean),
-            "std": std and tuple(std),
+            "mean": mean,
+            "std": std,
+            "pixel_range": pixel_range,
         }
-        self.preprocessing_choices: dict[str, Any] = {
-            name: value for name, value in choices.items() if value is not None
-        }
-        Preprocessing(**self.preprocessing_choices)  # Checks them now.
+        choices = {name: value for name, value in choices.items() if value is not None}
+        checked = Preprocessing(**choices)
+        self.preprocessing_choices = {name: getattr(checked, name) for name in choices}
 
         skew = Skew(**skew) if isinstance(skew, Mapping) else skew
         options = ReadOptions(**reading)
@@ -230,7 +236,7 @@ class MultiLabelDataModule(LightningDataModule):
     def state_dict(self) -> dict[str, Any]:
         """Save which photos were used and how, so that ``lightning test`` can use the same."""
         progress = self.trainer.fit_loop.epoch_progress.current if self.trainer else None
-        return {"settings": self._settings, "epoch": getattr(progress, "processed", 0)}
+        return {"settings": builtin(self._settings), "epoch": getattr(progress, "processed", 0)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue with the order and augmentation of the epoch that is resumed."""

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from lightning_debias.data.cache import cache_folder
 from lightning_debias.data.photos.decoding import load_photo
+from lightning_debias.data.photos.levels import in_range
 from lightning_debias.data.photos.preprocessing import Preprocessing
 from lightning_debias.data.photos.transforms import CROPPING_AUGMENTS, Augment, scaling
 from lightning_debias.errors import InputError
@@ -39,7 +40,9 @@ class PhotoCache:
         crops = preprocessing.resize == "crop" or augment in CROPPING_AUGMENTS
         self._scale = scaling(preprocessing, crops)
         side = f"short{preprocessing.short_side}" if crops else f"square{preprocessing.image_size}"
-        self._folder = str(folder / f"{side}-{preprocessing.interpolation}")
+        self._range = preprocessing.pixel_range
+        parts = (side, preprocessing.interpolation, *map(str, self._range or ()))
+        self._folder = str(folder / "-".join(parts))
         self._writable = True
 
     def __call__(self, path: Path) -> Tensor:
@@ -53,7 +56,7 @@ class PhotoCache:
                 *saved, height, width = _HEADER.unpack(file.read(_HEADER.size))
                 if tuple(saved) == state:
                     return _as_tensor(np.fromfile(file, np.uint8).reshape(height, width, 3))
-        pixels = np.array(self._scale(load_photo(path)))
+        pixels = np.array(self._scale(in_range(load_photo(path), self._range)))
         if self._writable:
             try:
                 with replacing(Path(entry)) as draft:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageFile, ImageOps
 
+from lightning_debias.data.photos.levels import deep_colour, deep_grey, is_deep_colour
 from lightning_debias.errors import InputError
 from lightning_debias.files.folders import walk_files
 
@@ -39,7 +39,7 @@ def find_photos(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def open_photo(path: Path) -> Iterator[Image.Image]:
+def open_photo(path: Path) -> Iterator[ImageFile.ImageFile]:
     """Open a photo that is within the limit on pixels. A failure to decode it names the file."""
     too_large = f"it is past the limit of {MAX_PIXELS:,} pixels"
     try:
@@ -53,21 +53,21 @@ def open_photo(path: Path) -> Iterator[Image.Image]:
 
 
 def load_photo(path: Path) -> Image.Image:
-    """Decode a photo to upright 8-bit RGB, with any transparency shown over white."""
+    """Decode a photo to upright 8-bit RGB, with any transparency shown over white.
+
+    A photo with more bits keeps its values, so that ``build_transform`` can apply a pixel range.
+    """
     with open_photo(path) as file:
+        is_deep = is_deep_colour(file)
         file.load()
         ImageOps.exif_transpose(file, in_place=True)
-        return as_rgb(file)
+        return deep_colour(path, as_rgb(file)) if is_deep else as_rgb(file)
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
     """Convert an image of any mode as ``load_photo`` does."""
     if image.mode.startswith("I") or image.mode == "F":
-        # Pillow's own conversion clips at 255 instead of scaling.
-        values = np.nan_to_num(np.asarray(image, np.float32))
-        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
-        scaled = values.clip(min=0) * (255 / max(white, values.max()))
-        image = Image.fromarray(scaled.round().astype(np.uint8))
+        return deep_grey(image)
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         with suppress(ImageCms.PyCMSError):  # The plain formula serves for a damaged profile.
             srgb = ImageCms.createProfile("sRGB")

@@ -1,5 +1,6 @@
 """How a photo becomes a network's input: the description that model and data share."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -7,6 +8,7 @@ from timm.data.config import resolve_model_data_config
 from timm.data.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import nn
 
+from lightning_debias.data.values import builtin
 from lightning_debias.errors import InputError, check_choice
 
 Resize = Literal["squash", "crop"]
@@ -23,6 +25,8 @@ class Preprocessing:
         interpolation: A PIL filter's name.
         mean: Subtracted from RGB values in [0, 1].
         std: Then divided into them.
+        pixel_range: The values of black and white in photos with more than 8 bits. By default, all
+            that 16 bits can hold.
     """
 
     image_size: int = 224
@@ -30,9 +34,12 @@ class Preprocessing:
     interpolation: str = "bilinear"
     mean: tuple[float, ...] = IMAGENET_DEFAULT_MEAN
     std: tuple[float, ...] = IMAGENET_DEFAULT_STD
+    pixel_range: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
-        """Check the values."""
+        """Check the values, and keep them as built-in numbers and tuples."""
+        for name, value in builtin(vars(self)).items():
+            object.__setattr__(self, name, tuple(value) if isinstance(value, list) else value)
         check_choice("resize", self.resize, get_args(Resize))
         if not isinstance(self.image_size, int) or self.image_size < 1:
             raise InputError(f"image_size must be a positive integer, but is {self.image_size!r}.")
@@ -40,6 +47,12 @@ class Preprocessing:
             raise InputError(
                 "mean and std need three values each, with std above 0, but are "
                 f"{self.mean} and {self.std}."
+            )
+        ends = self.pixel_range
+        is_pair = isinstance(ends, tuple) and len(ends) == 2
+        if ends is not None and not (is_pair and -math.inf < ends[0] < ends[1] < math.inf):
+            raise InputError(
+                f"pixel_range must be the value of black and a higher one of white, but is {ends}."
             )
 
     @property

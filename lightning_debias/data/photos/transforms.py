@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms import InterpolationMode, RandomResizedCrop, v2
 
+from lightning_debias.data.photos.levels import in_range
 from lightning_debias.data.photos.preprocessing import Preprocessing
 
 Augment = Literal["none", "flip", "cutout_randaugment", "random_crop", "random_resized_crop"]
@@ -34,7 +35,8 @@ def build_transform(preprocessing: Preprocessing, augment: Augment = "none") -> 
     }[augment]
     mean, std = (torch.tensor(rgb).view(3, 1, 1) for rgb in (preprocessing.mean, preprocessing.std))
     flips = augment not in ("none", "cutout_randaugment")
-    return _Pipeline(steps, flips, 1 / (255 * std), mean / std)
+    window = partial(in_range, pixel_range=preprocessing.pixel_range)
+    return _Pipeline([window, *steps], flips, 1 / (255 * std), mean / std)
 
 
 def scaling(preprocessing: Preprocessing, crops: bool) -> Any:

@@ -146,9 +146,7 @@ class LabelSource:
         names = {name for name in classes if means_nothing(name, self._options)}
         if self._options.no_label is not None:
             return names
-        if (
-            not names or self.format == "table"
-        ):  # A table's column is a class by its owner's choice.
+        if not names or self.format == "table":  # Lists are settled, and a column is meant.
             return set()
         for table in map(self._as_stated, self.splits):  # All splits must have the same classes.
             present = table.targets == 1
@@ -183,9 +181,9 @@ def _recognise(path: Path, options: ReadOptions) -> tuple[Format, Found]:
         raise InputError(
             f"Found no {options.format} labels in {path}."
             if options.format
-            else f"Found no labels in {path}. Expected COCO JSON, VOC lists or XML, YOLO, CVAT XML, "
-            "Label Studio JSON, a CSV, TSV or JSON Lines table, "
-            "COCO-Stuff, NUS-WIDE, DeepFashion, AwA2 or UnRel."
+            else f"Found no labels in {path}. Expected COCO JSON, VOC lists or XML, YOLO, CVAT "
+            "XML, Label Studio JSON, a CSV, TSV or JSON Lines table, COCO-Stuff, NUS-WIDE, "
+            "DeepFashion, AwA2 or UnRel."
         )
     return matches.popitem()
 

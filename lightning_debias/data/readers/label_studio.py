@@ -31,10 +31,10 @@ _UPLOAD_PREFIX = re.compile(r"(?<=/upload/)(\d+/)?[0-9a-f]{8}-")
 
 
 class Label(NamedTuple):
-    """One answer: its question, whether that is a choice, and its steps through a taxonomy."""
+    """One answer: its question, its kind, such as "choices", and its steps through a taxonomy."""
 
     question: str
-    is_choice: bool
+    kind: str
     steps: tuple[str, ...]
 
 
@@ -123,7 +123,7 @@ def _labels(annotation: dict[str, Any]) -> Iterator[Label]:
                         tidy_name(str(s)) for s in (item if type(item) is list else [item])
                     )
                     if steps and steps[-1]:
-                        yield Label(str(result.get("from_name", "")), key == "choices", steps)
+                        yield Label(str(result.get("from_name", "")), key, steps)
 
 
 def _votes(
@@ -146,11 +146,11 @@ def _votes(
 
 def _class_names(labels: set[Label]) -> dict[Label, str]:
     """Name each label by its last step, unless two branches end so or two questions share it."""
-    ends = Counter(steps[-1] for steps in {label.steps for label in labels})
-    choices = Counter(label.steps for label in labels if label.is_choice)
+    ends = Counter(steps[-1] for steps in {x.steps for x in labels if x.kind == "taxonomy"})
+    choices = Counter(label.steps for label in labels if label.kind == "choices")
     names = {}
     for label in labels:
-        name = label.steps[-1] if ends[label.steps[-1]] == 1 else "/".join(label.steps)
-        shared = label.is_choice and choices[label.steps] > 1  # As "yes" is.
+        name = label.steps[-1] if ends[label.steps[-1]] < 2 else "/".join(label.steps)
+        shared = label.kind == "choices" and choices[label.steps] > 1  # As "yes" is.
         names[label] = f"{label.question}={name}" if shared else name
     return names

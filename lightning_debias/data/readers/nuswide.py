@@ -42,9 +42,9 @@ def find(path: Path, options: ReadOptions) -> Found | None:
             raise InputError(f"{root} lacks NUS-WIDE's {names[found.index(None)]}.")
         return list(filter(None, found)) if all(found) else []
 
-    splits = {split: found for split, part in _SPLITS.items() if (found := lists(part))}
-    if not splits and (found := lists("")):
-        splits = {"train": found}
+    splits = {split: listed for split, part in _SPLITS.items() if (listed := lists(part))}
+    if not splits and (listed := lists("")):
+        splits = {"train": listed}
     if splits:
         return Found({s: partial(_read, root, classes, f, options) for s, f in splits.items()})
     if path.is_dir() and find_files(root, "*.csv"):

@@ -17,14 +17,7 @@ from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.readers.sheets import headers
 from lightning_debias.data.readers.sheets.book import LABEL_FOLDERS, Book
 from lightning_debias.data.readers.sheets.cells import read_sheet
-from lightning_debias.data.readers.sheets.flags import (
-    BLANK,
-    NO as NO,
-    YES as YES,
-    flag_share as flag_share,
-    kind_of,
-    read_flags,
-)
+from lightning_debias.data.readers.sheets.flags import BLANK, kind_of, read_flags
 from lightning_debias.data.readers.sheets.label_lists import Hint, read_lists
 from lightning_debias.data.readers.sheets.marks import read_marks
 from lightning_debias.data.readers.sheets.roles import Roles, assign
@@ -33,7 +26,7 @@ from lightning_debias.data.readers.sheets.row_splits import (
     splits_of_partition,
     splits_of_rows,
 )
-from lightning_debias.data.readers.split_names import files_by_split, folder_split, split_name as split_name
+from lightning_debias.data.readers.split_names import files_by_split, folder_split
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError, some
 from lightning_debias.files.folders import distinct_folders
