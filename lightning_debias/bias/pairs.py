@@ -6,6 +6,7 @@ from pathlib import Path
 from lightning_debias.bias.pair_files import read_pairs
 from lightning_debias.bias.presets import PRESETS
 from lightning_debias.errors import InputError, some, suggest
+from lightning_debias.files.names import tidy_name
 
 Pair = tuple[str, str]
 PairSource = Sequence[tuple[str, str]] | str | Path
@@ -39,7 +40,8 @@ def index_pairs(pairs: Iterable[Pair], classes: Sequence[str]) -> list[tuple[int
 
 def index_classes(names: Sequence[str], classes: Sequence[str], owner: str) -> list[int]:
     """Return the columns of the classes that ``owner``, such as an option, names."""
-    columns = {name: column for column, name in enumerate(classes)}
+    # A file of pairs is read without no-break spaces, which a class's name may still have.
+    columns = {spell(name): k for spell in (tidy_name, str) for k, name in enumerate(classes)}
     if unknown := [name for name in dict.fromkeys(names) if name not in columns]:
         same_letters = [name for name in classes if name.casefold() == str(unknown[0]).casefold()]
         hint = suggest(same_letters[0] if same_letters else str(unknown[0]), classes)
