@@ -75,7 +75,7 @@ def _colour_levels(path: Path, high_bytes: Image.Image) -> Levels:
     with Image.open(path) as file:
         file.tile = [tile._replace(args=_other_byte_order(tile.args)) for tile in file.tile]
         low_bytes = ImageOps.exif_transpose(file)
-    return np.asarray(high_bytes, np.float32) * 256 + np.asarray(low_bytes)
+    return np.asarray(np.asarray(high_bytes, np.uint16) * 256 + np.asarray(low_bytes), np.float32)
 
 
 def _other_byte_order(args: Any) -> Any:
