@@ -308,7 +308,7 @@ ON_VAL = {"class_path": "BiasDiscovery", "init_args": {"split": "val"}}
         ({}, {}, "--colour red", "'--colour'"),
         ({}, {}, "--trainer.callbacks []", "in the config"),
         ({"a": {"konfig": "x"}}, {}, "", "Did you mean 'config'"),
-        ({}, {}, "--pairs [[ring,square]", "not a list such as"),
+        ({}, {}, "--pairs [[ring,square]", "a list such as"),
         ({}, {"trainer": {"max_time": "00:01:00:00"}}, "", "Leave trainer.max_time out"),
         ({"a": None}, {}, "", "changes nothing"),
         ({"a": {"callbacks": [ON_VAL]}}, {}, "", "belongs in the recipe"),

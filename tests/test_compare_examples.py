@@ -1,14 +1,12 @@
 """Every shipped comparison."""
 
 import json
-from functools import partial
 from pathlib import Path
 
 import pytest
 import yaml
 
-from lightning_debias.cli.comparison import fit_here_or_with_ddp
-from lightning_debias.workflows.comparing.commands import arguments, resolved
+from lightning_debias.recipes import Recipe
 from lightning_debias.workflows.comparing.plan import read_plan
 from tests import layouts
 from tests.helpers import EXAMPLES, run_cli, write_voc
@@ -24,10 +22,10 @@ def methods(out="out"):
 
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
 def test_each_row_differs_and_fit_accepts_it(config):
-    plan, fit = read_plan(config), partial(fit_here_or_with_ddp, None)
+    plan = read_plan(config)
     rows = plan.methods.values()
-    settings = [(resolved(fit, arguments([*plan.recipe, *r.config], {})), r.refit) for r in rows]
-    assert all(settings.count(own) == 1 for own in settings)
+    settings = [(Recipe([*plan.recipe, *row.config]).settings, row.refit) for row in rows]
+    assert all(settings.count(each) == 1 for each in settings)
     assert any(row.published for row in rows) == (config.parent.name == "tables")
 
 

@@ -14,8 +14,8 @@ import yaml
 
 from lightning_debias import load_model
 from lightning_debias.checkpoints.checkpoint import latest_checkpoint
-from lightning_debias.cli.preflight import warn_of_slurm_checkpoints
-from lightning_debias.cli.runs import RunLogger
+from lightning_debias.recipes.callbacks import RunLogger
+from lightning_debias.recipes.preflight import warn_of_slurm_checkpoints
 from tests.helpers import REPOSITORY, free_port, make_trainer, run_cli
 from tests.killed_runs import run
 from tests.test_cli import refusal
@@ -50,8 +50,10 @@ def in_processes(arguments, ranks, **environment):
     context.set_forkserver_preload(["tests.killed_runs"])
     processes, environment["MASTER_PORT"] = [], str(free_port())
     for rank in range(ranks):
-        own = environment | ({"LOCAL_RANK": str(rank)} if ranks > 1 else {})
-        processes.append(context.Process(target=run, args=(os.getcwd(), arguments.split(), own)))
+        variables = environment | ({"LOCAL_RANK": str(rank)} if ranks > 1 else {})
+        processes.append(
+            context.Process(target=run, args=(os.getcwd(), arguments.split(), variables))
+        )
         processes[-1].start()
     for process in processes:
         process.join(100)
@@ -84,11 +86,11 @@ def test_the_resumed_run_ends_as_an_unbroken_one(moment, ranks, scenes, other_fi
 
 
 def test_sigterm_reaches_the_ranks_that_the_command_started(scenes):
-    own = {"PYTHONPATH": str(REPOSITORY), "STOP": "epoch SIGTERM"}
+    variables = {"PYTHONPATH": str(REPOSITORY), "STOP": "epoch SIGTERM"}
     # The pipe stays open until both ranks are gone, so one that hangs fails the test.
     done = subprocess.run(
         [sys.executable, "-m", "lightning_debias", *command(scenes, *CCD, devices=2).split()],
-        env=os.environ | own,
+        env=os.environ | variables,
         capture_output=True,
         timeout=200,
     )

@@ -17,7 +17,7 @@ BIN = Path(sys.executable).parent
 
 def launch(folder, *commands):
     environment = os.environ | {"PYTHONPATH": str(REPOSITORY), "OMP_NUM_THREADS": "1"}
-    jobs = [subprocess.Popen(own, cwd=folder, env=environment) for own in commands]
+    jobs = [subprocess.Popen(command, cwd=folder, env=environment) for command in commands]
     try:
         assert [job.wait(400) for job in jobs] == [0] * len(jobs)
     finally:

@@ -1,44 +1,24 @@
 """``lightning compare``."""
 
 import argparse
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-import torch
-import yaml
-
-from lightning_debias.cli.mistakes import as_input_error
-from lightning_debias.cli.training import fit_settings, run_training_command
 from lightning_debias.errors import InputError
+from lightning_debias.files.documents import parse_yaml
 from lightning_debias.training.classifier import MultiLabelClassifier
 from lightning_debias.workflows import compare
-from lightning_debias.workflows.comparing.commands import fit_in_subprocess
-from lightning_debias.workflows.comparing.layers import flags_as_settings
 
-# Branching resumes a run in another folder and with other callbacks, on purpose.
-_NEEDLESS_WARNINGS = (
-    "The dirpath has changed",
-    "Be aware that when using `ckpt_path`",
-    "The number of training batches",
-)
+_OPTIONS = ("--data.", "--model.", "--trainer.", "--test_data.root")
 
 
 def run_compare(args: list[str], model_class: type[MultiLabelClassifier] | None) -> None:
     """Run the command."""
     given, flags = _parser().parse_known_args(args)
-    only = given.only and [name.strip() for name in given.only.split(",")]
-    try:
-        pairs = yaml.safe_load(given.pairs) if (given.pairs or "").startswith("[") else given.pairs
-    except yaml.YAMLError as error:
-        raise InputError("--pairs is not a list such as '[[skis, person]]'.") from error
-    options, fit = flags_as_settings(flags), partial(fit_here_or_with_ddp, model_class)
-    with _quiet():
-        result = compare(given.config, given.out, pairs, only, given.seed, given.runs, options, fit)
+    given.only = given.only and [name.strip() for name in given.only.split(",")]
+    given.overwrite = given.overwrite == "true"
+    if (given.pairs or "").startswith("["):
+        given.pairs = parse_yaml(given.pairs, "--pairs, a list such as '[[skis, person]]',")
+    result = compare(**vars(given), options=_by_name(flags), model_class=model_class)
     print(f"{result}\n\nReport: {Path(given.out, 'report.html')}")
 
 
@@ -56,43 +36,25 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--only", metavar="A,B", help="The methods to train in this job.")
     parser.add_argument("--seed", type=int, help="The one seed to train in this job.")
     parser.add_argument("--runs", help="Where the checkpoints go, or are. By default, OUT/runs.")
+    parser.add_argument(
+        "--overwrite",
+        type=str.lower,
+        choices=["true", "false"],
+        help="Replace files in OUT that are not as compare wrote them.",
+    )
     return parser
 
 
-def fit_here_or_with_ddp(model_class: type[MultiLabelClassifier] | None, args: list[str]) -> None:
-    """Train in this process, unless DDP would start copies of it."""
-    if "--print_config" not in args and _needs_ddp(fit_settings(model_class, args)):
-        if model_class is not None:
-            raise InputError("With a subclass, compare trains on one device: --trainer.devices 1.")
-        return fit_in_subprocess(args)
-    with as_input_error():
-        run_training_command("fit", args, model_class)
-
-
-def _needs_ddp(settings: dict[str, Any]) -> bool:
-    trainer = settings["trainer"]
-    if trainer["num_nodes"] > 1:
-        raise InputError("compare runs on one node. Give each node a job, with --only or --seed.")
-    devices = trainer["devices"]
-    if devices in ("auto", -1):
-        devices = 1 if trainer["accelerator"] == "cpu" else max(torch.cuda.device_count(), 1)
-    count = len(devices) if isinstance(devices, list) else devices
-    return str(count) != "1" or trainer["strategy"] != "auto"
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Leave out the notes that Lightning would repeat for each run."""
-    loggers = {
-        log: log.level for log in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric"))
-    }
-    try:
-        with warnings.catch_warnings():
-            for message in _NEEDLESS_WARNINGS:
-                warnings.filterwarnings("ignore", message)
-            for log in loggers:
-                log.setLevel(logging.WARNING)
-            yield
-    finally:
-        for log, level in loggers.items():
-            log.setLevel(level)
+def _by_name(flags: list[str]) -> dict[str, str]:
+    """Return the ``--name value`` and ``--name=value`` options of a command line."""
+    options, words = {}, iter(flags)
+    for word in words:
+        name, joined, value = word.partition("=")
+        given = value if joined else next(words, None)
+        if not name.startswith(_OPTIONS) or given is None:
+            raise InputError(
+                f"Cannot use {word!r}. Beyond its own options, compare takes those of fit that "
+                "begin with --data., --model. or --trainer., each with a value."
+            )
+        options[name[2:]] = given
+    return options

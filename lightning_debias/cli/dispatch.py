@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from lightning_debias import __version__
 from lightning_debias.cli.comparison import run_compare
-from lightning_debias.cli.mistakes import as_input_error
-from lightning_debias.cli.parser import Parser
 from lightning_debias.cli.tools import TOOLS
 from lightning_debias.cli.training import run_training_command
 from lightning_debias.errors import InputError
+from lightning_debias.recipes.mistakes import as_input_error
+from lightning_debias.recipes.parser import Parser
 from lightning_debias.training.classifier import MultiLabelClassifier
 
 _COMMANDS = {

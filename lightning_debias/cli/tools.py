@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from lightning_debias.cli.parser import Parser
 from lightning_debias.data import MultiLabelDataModule, ReadOptions
+from lightning_debias.recipes.parser import Parser
 from lightning_debias.report.data_summary import print_data_summary
 from lightning_debias.workflows import (
     audit_files,

@@ -13,13 +13,13 @@ from lightning_debias.files.writing import replacing
 from lightning_debias.report.comparison_table import PLAIN, Results
 
 _AXES = ("cooccur_mAP", "exclusive_mAP")
-_STYLE: Any = {"text.parse_math": False, "font.size": 9, "svg.hashsalt": "plot", "pdf.fonttype": 42}
+_STYLE: Any = {"text.parse_math": False, "svg.hashsalt": "plot", "pdf.fonttype": 42}
 
 
 def write_plot(results: Results, out: Path) -> str | None:
     """Write plot.svg and plot.pdf, and return the first as a URL. Without pairs there is none."""
     methods = {
-        name: own for name, own in results["methods"].items() if None not in map(own.get, _AXES)
+        name: row for name, row in results["methods"].items() if None not in map(row.get, _AXES)
     }
     if not methods:
         return None
@@ -33,7 +33,7 @@ def write_plot(results: Results, out: Path) -> str | None:
 
 
 def _draw(methods: Results, max_loss: float) -> Figure:
-    figure = Figure(figsize=(6.5, 4.6))
+    figure = Figure(figsize=(4.8, 3.9))
     axes, handles = figure.subplots(), []
     colours = itertools.cycle(map(colormaps["tab10"], range(10)))
     for name, marker in zip(methods, itertools.cycle("osD^vP<X>")):
@@ -50,5 +50,10 @@ def _draw(methods: Results, max_loss: float) -> Figure:
         handles += axes.plot(x, y, color=colour, marker=marker, linestyle=line, zorder=3)
     axes.set(xlabel="Co-occur mAP (%)", ylabel="Exclusive mAP (%)")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(handles, list(methods), loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False)
+    # Below, so that the plot fits a phone. The table has the longest names whole.
+    names = [name if len(name) <= 40 else f"{name[:39]}…" for name in methods]
+    columns = 2 if max(map(len, names)) <= 20 else 1
+    axes.legend(
+        handles, names, loc="upper left", bbox_to_anchor=(0, -0.16), ncols=columns, frameon=False
+    )
     return figure

@@ -15,12 +15,16 @@ Results = Mapping[str, Any]
 
 PLAIN = "standard"
 MAIN_FIGURES = ("exclusive_mAP", "cooccur_mAP", "mAP")
+_RATIO = "false_alarm_ratio"
 _LIU = ("CP", "CR", "CF1", "OP", "OR", "OF1")
 TITLES = {
     "exclusive_mAP": "Exclusive mAP",
     "cooccur_mAP": "Co-occur mAP",
     "mAP": "mAP",
     "false_alarm": "False alarms",
+    "recall_lost": "Recall lost",
+    "false_alarm_ratio": "False-alarm ratio",
+    "false_alarm_at_80": "False alarms at 80% recall",
     "exclusive_top3_recall": "Exclusive top-3 recall",
     "cooccur_top3_recall": "Co-occur top-3 recall",
     "biased_mAP": "Biased mAP",
@@ -44,12 +48,21 @@ _LATEX = {character: rf"\{character}" for character in "&%$#_{}"} | {
 
 
 class Cell(NamedTuple):
-    """A figure in percent: its mean and spread, its gain with an interval, and the paper's."""
+    """A figure as text: its mean and spread, its gain with an interval, and the paper's."""
 
     value: str
     gain: str
     interval: str
     published: str
+
+
+def as_fractions(published: Mapping[str, float]) -> dict[str, float]:
+    """Return figures that a paper gives in percent. A ratio stays as it is."""
+    return {name: value / (1 if name == _RATIO else 100) for name, value in published.items()}
+
+
+def _written(figure: str, value: float | None) -> str:
+    return f"{value:.1f}x" if figure == _RATIO and value is not None else percent(value)
 
 
 def cell(method: Mapping[str, Any], figure: str) -> Cell:
@@ -58,20 +71,24 @@ def cell(method: Mapping[str, Any], figure: str) -> Cell:
     published = method["published"].get(figure)
     has_gap = gap and gap["mean"] is not None
     return Cell(
-        percent(method[figure]) + ("" if spread is None else f" ± {percent(spread)}"),
+        _written(figure, method[figure])
+        + ("" if spread is None else f" ± {_written(figure, spread)}"),
         percent(gap["mean"], "+") if has_gap else "",
         " to ".join(percent(end, "+") for end in gap["interval"]) if has_gap else "",
-        "" if published is None else percent(published),
+        "" if published is None else _written(figure, published),
     )
 
 
 def caption(results: Results) -> str:
     """Say what the figures are."""
-    text = (
-        f"Percent, on {results['images']:,} {results['split']} photos: the mean over seeds ± its "
-        f"standard deviation, and the gain over {PLAIN} with its paired 95% interval."
-    )
-    if any(own["published"] for own in results["methods"].values()):
+    methods = results["methods"].values()
+    text = f"Percent, on {results['images']:,} {results['split']} photos"
+    if any(method["spread"] for method in methods):
+        text += ": the mean over seeds ± its standard deviation"
+    if any(method["differences"] for method in methods):
+        text += f". Under a figure is its gain over {PLAIN}, with the paired 95% interval"
+    text += "."
+    if any(method["published"] for method in methods):
         text += f" Figures marked “paper” are from {results['source'] or 'the config'}."
     return text
 
@@ -90,7 +107,7 @@ def _text_table(results: Results, gap: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD, caption=Text(caption(results)), caption_justify="left")
     table.add_column("Method")
     for title in ["Seeds", *(TITLES[name] for name in results["figures"])]:
-        table.add_column(title, justify="right")
+        table.add_column(title.replace(" ", gap, 1), justify="right")
     for name, method in results["methods"].items():
         cells = ["\n".join(_parts(cell(method, figure), gap)) for figure in results["figures"]]
         table.add_row(*map(Text, [name, str(len(method["seeds"])), *cells]))
@@ -109,7 +126,7 @@ def as_rows(results: Results) -> list[list[Any]]:
                 low, high = gap.get("interval", (None, None))
                 parts = {"gain": gap.get("mean"), "gain_low": low, "gain_high": high}
                 row |= {f"{figure}_{part}": value for part, value in parts.items()}
-            if any(figure in own["published"] for own in results["methods"].values()):
+            if any(figure in other["published"] for other in results["methods"].values()):
                 row[f"{figure}_published"] = method["published"].get(figure)
         rows.append(row)
     return [list(rows[0]), *(list(row.values()) for row in rows)]
@@ -124,18 +141,18 @@ def as_latex(results: Results) -> str:
         rf"\caption{{{_escaped(caption(results))}}}",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{l{'r' * len(figures)}}}\toprule",
-        " & ".join(["Method", *(TITLES[name] for name in figures)]) + r" \\\midrule",
+        " & ".join(["Method", *(_escaped(TITLES[name]) for name in figures)]) + r" \\\midrule",
     ]
     for name, method in results["methods"].items():
-        stacks = (r"\\".join(map(_escaped, _parts(cell(method, own)))) for own in figures)
-        cells = [rf"\begin{{tabular}}[t]{{@{{}}r@{{}}}}{own}\end{{tabular}}" for own in stacks]
+        stacks = (r"\\".join(map(_escaped, _parts(cell(method, figure)))) for figure in figures)
+        cells = [rf"\begin{{tabular}}[t]{{@{{}}r@{{}}}}{stack}\end{{tabular}}" for stack in stacks]
         lines.append(" & ".join([_escaped(name), *cells]) + r" \\")
     return "\n".join([*lines, r"\bottomrule\end{tabular}}", r"\end{table}", ""])
 
 
-def _parts(own: Cell, gap: str = " ") -> list[str]:
-    gain = own.gain and f"{own.gain}{gap}({own.interval})"
-    return list(filter(None, [own.value, gain, own.published and f"paper {own.published}"]))
+def _parts(shown: Cell, gap: str = " ") -> list[str]:
+    gain = shown.gain and f"{shown.gain}{gap}({shown.interval})"
+    return list(filter(None, [shown.value, gain, shown.published and f"paper {shown.published}"]))
 
 
 def _escaped(text: str) -> str:

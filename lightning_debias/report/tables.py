@@ -13,7 +13,7 @@ from lightning_debias.bias.pairs import describe
 from lightning_debias.metrics import PairScores
 
 _COLUMNS = ("CP", "CR", "CF1", "CF1_harmonic", "OP", "OR", "OF1")
-_PAIR_COLUMNS = {
+PAIR_COLUMNS = {
     "exclusive_AP": "Exclusive\nAP",
     "cooccur_AP": "Co-occur\nAP",
     "false_alarm": "False alarms\nin context",
@@ -50,7 +50,7 @@ def print_pair_scores(scores: PairScores, title: str) -> None:
     table = Table(box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
     for name in ("Biased", "Context"):
         table.add_column(name, overflow="fold")
-    for name in _PAIR_COLUMNS.values():
+    for name in PAIR_COLUMNS.values():
         table.add_column(f"{name}\n(images)", justify="right", no_wrap=True)
     counts = scores.counts
     sizes = [counts.exclusive, counts.cooccur, counts.context_only, counts.neither]
@@ -58,10 +58,10 @@ def print_pair_scores(scores: PairScores, title: str) -> None:
     for row, pair in enumerate(scores.pairs):
         cells = [
             f"{_percent(float(scores.by_pair[key][row]))} {f'({size[row]})':>{width}}"
-            for key, size, width in zip(_PAIR_COLUMNS, sizes, digits, strict=True)
+            for key, size, width in zip(PAIR_COLUMNS, sizes, digits, strict=True)
         ]
         table.add_row(*map(Text, [*pair, *cells]), end_section=row == len(scores.pairs) - 1)
-    keys = [key.replace("_AP", "_mAP") for key in _PAIR_COLUMNS]
+    keys = [key.replace("_AP", "_mAP") for key in PAIR_COLUMNS]
     cells = [means[key] + " " * (width + 1) for key, width in zip(keys, digits, strict=True)]
     table.add_row("Mean", "", *(cell.replace(" ", "\N{NO-BREAK SPACE}") for cell in cells))
     console.print(table)

@@ -85,7 +85,9 @@ def check_start_epoch(trainer: Trainer, start_epoch: int, what: str) -> None:
     """
     if fast_dev_batches(trainer):
         return
-    if trainer.max_epochs is not None and 0 <= trainer.max_epochs <= start_epoch:
+    if trainer.max_epochs == 0:
+        raise InputError("max_epochs is 0, so nothing would be trained. Give 1 or more.")
+    if trainer.max_epochs is not None and 0 < trainer.max_epochs <= start_epoch:
         limit = f"max_epochs is {trainer.max_epochs}"
     elif (
         trainer.state.fn

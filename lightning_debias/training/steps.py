@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lightning_debias.metrics import hard_negative_rate, summarise
 from lightning_debias.runtime.lightning_internals import callbacks_of, has_trainer, logs_after
+from lightning_debias.runtime.loggers import log_scores
 from lightning_debias.training.epoch_logits import EpochLogits
 from lightning_debias.training.finite import NonFiniteGuard
 
@@ -100,7 +101,5 @@ class ScoredModule(LightningModule):
     def _log_scores(self, prefix: str) -> dict[str, float]:
         seen = self._eval_logits.finish()
         scores = self.compute_metrics(*seen) if seen else {}
-        for name, value in scores.items():
-            # Every rank has the same value; sync_dist only tells Lightning so.
-            self.log(f"{prefix}/{name}", value, prog_bar=name == "mAP", sync_dist=True)
+        log_scores(self, {f"{prefix}/{k}": v for k, v in scores.items()}, bar=f"{prefix}/mAP")
         return {name: float(value) for name, value in scores.items()}

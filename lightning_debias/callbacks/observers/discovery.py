@@ -32,6 +32,7 @@ from lightning_debias.network.access import (
 from lightning_debias.network.network import Output
 from lightning_debias.runtime.distributed import join_ranks
 from lightning_debias.runtime.lightning_internals import fast_dev_batches
+from lightning_debias.runtime.loggers import run_folder
 from lightning_debias.training.classifier import MultiLabelClassifier
 from lightning_debias.training.stage_callback import StartEpoch, checked_start, epoch_number
 
@@ -253,8 +254,8 @@ class BiasDiscovery(PairCallback):
         self._save(trainer, found, classes)
 
     def _save(self, trainer: Trainer, found: list[BiasedPair], classes: list[str]) -> None:
-        folder = Path(trainer.log_dir or ".")  # All ranks must ask for it.
         if trainer.is_global_zero:
+            folder = Path(run_folder(trainer))
             names = (f"pairs-v{n}.csv" if n else "pairs.csv" for n in itertools.count())
             free = next(folder / name for name in names if not (folder / name).exists())
             path = Path(self.path or free).expanduser()

@@ -19,7 +19,9 @@ from lightning_debias.metrics.context import ByContext
 from lightning_debias.network.access import Call, logits_of, watch_calls
 from lightning_debias.network.heads import SplitBiasedHead
 from lightning_debias.report.tables import print_pair_scores
+from lightning_debias.report.trackers import log_pair_scores
 from lightning_debias.runtime.lightning_internals import callbacks_of
+from lightning_debias.runtime.loggers import log_scores
 from lightning_debias.training.epoch_logits import EpochLogits
 
 _NEED_PAIRS = ("val/exclusive_", "val/cooccur_", "val/false_alarm", "val/pair_")
@@ -58,7 +60,7 @@ class BiasMonitor(PairCallback):
         self._hook = ExitStack()
         self._calls: list[Call] = []
         self._weight: Tensor | None = None
-        self._title = ""
+        self._title = self._table_key = ""
         self._late_map: Tensor | None = None
         self._logs_map: dict[str, bool] = {}
 
@@ -171,10 +173,9 @@ class BiasMonitor(PairCallback):
             self._late_map = figures.pop("mAP")
         elif not self._owns_map(trainer):
             del figures["mAP"]
-        # Every rank has the same values; sync_dist only tells Lightning so.
-        logged = {self._key(trainer, name): value for name, value in figures.items()}
-        pl_module.log_dict(logged, sync_dist=True, add_dataloader_idx=False)
+        log_scores(pl_module, {self._key(trainer, name): value for name, value in figures.items()})
         self.scores, self._title = scores, "Test" if trainer.testing else "Validation"
+        self._table_key = self._key(trainer, "pairs")
         if trainer.state.fn == "fit":
             self._title += f", epoch {trainer.current_epoch}"
 
@@ -193,7 +194,9 @@ class BiasMonitor(PairCallback):
     on_test_epoch_end = on_validation_epoch_end
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Print the table."""
+        """Print the table, and give it and its plot to the loggers that can show them."""
+        if self.scores is not None and self.scores.pairs and trainer.is_global_zero:
+            log_pair_scores(trainer.loggers, self._table_key, self.scores, trainer.global_step)
         if self.verbose and trainer.is_global_zero:
             self.print_table()
         unwanted = stage == "predict" or (stage == "fit" and trainer.limit_val_batches == 0)

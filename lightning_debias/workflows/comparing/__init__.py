@@ -2,17 +2,24 @@
 
 import traceback
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from lightning_debias.bias.pairs import PairSource
 from lightning_debias.errors import InputError, check_at_least
-from lightning_debias.workflows.comparing.commands import Fit, fit_in_subprocess
+from lightning_debias.recipes import Recipe
+from lightning_debias.recipes.defaults import describe_defaults
+from lightning_debias.recipes.launching import ExternalRecipe, Fit
+from lightning_debias.recipes.mistakes import as_input_error
+from lightning_debias.runtime.notes import announce
+from lightning_debias.training.classifier import MultiLabelClassifier
 from lightning_debias.workflows.comparing.entries import Entries
 from lightning_debias.workflows.comparing.plan import read_plan
-from lightning_debias.workflows.comparing.result import Comparison
+from lightning_debias.workflows.comparing.result import Comparison, outputs_in
 from lightning_debias.workflows.comparing.runs import Runs, locked
 from lightning_debias.workflows.comparing.setting import Setting
+from lightning_debias.workflows.refitting import RefitOptions
 
 __all__ = ["Comparison", "compare"]
 
@@ -25,7 +32,9 @@ def compare(
     seed: int | None = None,
     runs: str | Path | None = None,
     options: Mapping[str, Any] | None = None,
-    fit: Fit = fit_in_subprocess,
+    fit: Fit | None = None,
+    overwrite: bool = False,
+    model_class: type[MultiLabelClassifier] | None = None,
 ) -> Comparison:
     """Train and score what a config lists and ``out`` still lacks, and report on all that is there.
 
@@ -37,22 +46,30 @@ def compare(
         seed: The one seed to train in this job. By default, the config's.
         runs: Where the checkpoints go, or already are. By default, in out.
         options: Options of ``lightning fit`` for every run, such as {"data.root": ...}.
-        fit: What runs that command.
+        fit: Runs that command, given its arguments. By default the runs are in this process,
+            unless DDP needs another.
+        overwrite: Replace files in out that are not as a comparison wrote them.
+        model_class: A subclass to train.
     """
     plan, out = read_plan(config), Path(out).expanduser()
     check_at_least("seed", seed or 0, 0)
     rows, seeds = plan.rows(only), plan.seeds if seed is None else [seed]
-    setting = Setting(plan, options or {}, pairs, fit)
-    trainings = Runs(Path(runs).expanduser() if runs else out / "runs", setting, fit)
+    blank = ExternalRecipe(fit=fit) if fit else Recipe((), (), model_class, RefitOptions)
+    setting = Setting(plan, options or {}, pairs, blank)
+    if setting.recipe.defaults:
+        announce(describe_defaults(setting.recipe))
+    trainings = Runs(Path(runs).expanduser() if runs else out / "runs", setting)
     entries = Entries(out / "scores", setting, trainings)
-    due = [(row, number) for number in seeds for row in rows if number not in entries.finished(row)]
+    due = [(row, number) for number in seeds for row in rows if entries.is_due(row, number)]
     for row in {row.name: row for row, _ in due}.values():
-        trainings.check(row)
+        setting.check(row)
+    with locked(out) if out.is_dir() else nullcontext():  # Another job may be writing there.
+        outputs_in(out, overwrite, inputs=[config, pairs])
 
     def report() -> Comparison:
         with locked(out):
             comparison = Comparison.of(setting, trainings, entries)
-            comparison.save(out)
+            comparison.save(out, overwrite)
         return comparison
 
     failures: dict[str, str] = {}
@@ -61,8 +78,9 @@ def compare(
             trainings.first_stage(number)
         trainings.pairs(number)
         try:
-            if row.name not in failures and number not in entries.finished(row):
-                entries.make(row, number)
+            if row.name not in failures and entries.is_due(row, number):
+                with as_input_error():
+                    entries.make(row, number)
                 report()
         except InputError as error:
             failures[row.name] = str(error)

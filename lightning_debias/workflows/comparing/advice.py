@@ -1,12 +1,21 @@
-"""Which method to use, in one sentence."""
+"""Which method to use, in one sentence, and how."""
 
 import math
+import statistics
 from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 
+from lightning_debias.bias.pairs import Pair
+from lightning_debias.checkpoints.specs import import_class
+from lightning_debias.recipes.layers import as_text
 from lightning_debias.report.comparison_table import PLAIN
+from lightning_debias.workflows.comparing.plan import Row
+from lightning_debias.workflows.comparing.setting import Setting, as_stored
 from lightning_debias.workflows.comparing.summary import Seeds, differences
 
 _CHANCE = 0.05
@@ -18,8 +27,8 @@ def recommend(rows: Mapping[str, Seeds], max_loss: float) -> dict[str, Any]:
     It is the row with the largest proven gain in exclusive mAP among those that lose at most
     ``max_loss`` of the other two figures. Without pairs, it is that with the largest in mAP.
     """
-    gaps = {name: differences(own, rows.get(PLAIN, {})) for name, own in rows.items()}
-    gaps = {name: own for name, own in gaps.items() if own and name != PLAIN}
+    gaps = {name: differences(seeds, rows.get(PLAIN, {})) for name, seeds in rows.items()}
+    gaps = {name: gap for name, gap in gaps.items() if gap and name != PLAIN}
     if not gaps:
         return _advice(None, f"No advice yet: {PLAIN} and another method must finish one seed.")
     first = next(iter(gaps.values()))
@@ -30,14 +39,14 @@ def recommend(rows: Mapping[str, Seeds], max_loss: float) -> dict[str, Any]:
     )
     title = "mAP" if goal == "mAP" else "exclusive mAP"
     # Of many methods, one would otherwise look better by chance.
-    proven = {name: own for name, own in gaps.items() if own[goal]["p"] < _CHANCE / len(gaps)}
-    gains = {name: own[goal]["mean"] for name, own in proven.items() if own[goal]["mean"] > 0}
+    proven = {name: gap for name, gap in gaps.items() if gap[goal]["p"] < _CHANCE / len(gaps)}
+    gains = {name: gap[goal]["mean"] for name, gap in proven.items() if gap[goal]["mean"] > 0}
     if not gains:
         if proven:
             return _advice(PLAIN, f"Keep {PLAIN}: no method is shown to beat its {title}.")
         return _advice(None, f"These data cannot tell the methods apart on {title}.")
 
-    costs = {name: np.nanmin([own["mean"] for own in gaps[name].values()]) for name in gains}
+    costs = {name: np.nanmin([gap["mean"] for gap in gaps[name].values()]) for name in gains}
     affordable = [name for name in gains if not costs[name] < -max_loss]
     best = (
         max(affordable, key=gains.__getitem__) if affordable else max(costs, key=costs.__getitem__)
@@ -45,9 +54,9 @@ def recommend(rows: Mapping[str, Seeds], max_loss: float) -> dict[str, Any]:
     low, high = (100 * end for end in gaps[best][goal]["interval"])
     gain = f"gains {100 * gains[best]:.1f} points of {title} (95% interval {low:.1f} to {high:.1f})"
     changes = [
-        f"{100 * own['mean']:+.1f} in {words}"
+        f"{100 * gap['mean']:+.1f} in {words}"
         for name, words in (("cooccur_mAP", "co-occur mAP"), ("mAP", "mAP"))
-        if goal != "mAP" and not math.isnan((own := gaps[best][name])["mean"])
+        if goal != "mAP" and not math.isnan((gap := gaps[best][name])["mean"])
     ]
     gain += f", with {' and '.join(changes)}" if changes else ""
     if not affordable:
@@ -58,7 +67,34 @@ def recommend(rows: Mapping[str, Seeds], max_loss: float) -> dict[str, Any]:
         n for n in rivals if differences(rows[best], rows[n]).get(goal, {"p": 1})["p"] >= _CHANCE
     ]
     tie = f", though these data cannot tell it from {' or '.join(level)}" if level else ""
-    return _advice(best, f"Use {best}: it {gain}{tie}.")
+    alone = len(rows[best].keys() & rows[PLAIN].keys()) == 1
+    caution = " That rests on one seed, so it leaves out the luck of training." * alone
+    return _advice(best, f"Use {best}: it {gain}{tie}.{caution}")
+
+
+def advised_recipe(setting: Setting, row: Row, seeds: Seeds, pairs: list[Pair]) -> tuple[str, str]:
+    """Return what a row does, in words, and a config with which ``lightning fit`` does it."""
+    chosen = [label for entry in seeds.values() for label in entry["chosen"]]
+    variant = row.variants[statistics.mode(chosen)] if row.knob else {}
+    recipe, plain = setting.row_recipe(row, variant), setting.recipe
+    added = [kind for kind, _ in recipe.callbacks if kind not in dict(plain.callbacks)]
+    changed = {name: recipe[name] for name in recipe.differences(plain)} | variant
+    if changed.pop("model.head", None):
+        added.append(import_class(recipe["model.head.class_path"], nn.Module))
+    values = [f"{k} {as_text(v)}" for k, v in changed.items() if k != "trainer.callbacks"]
+    words = [f"It trains your recipe{' with ' * bool(values)}{', '.join(values)}."]
+    for kind in added:
+        words += [f"It adds {kind.__name__}.", *(kind.__doc__ or "").splitlines()[:1]]
+    if row.refit:
+        rewinds = "moves the backbone part of the way back to its starting weights, and "
+        words.append(
+            f"Afterwards it {rewinds * bool(row.refit.rewind)}refits the last layer so that it "
+            "leans less on the contexts."
+        )
+    root = str(Path(recipe["data.root"]).expanduser().absolute())
+    data = recipe["data"] | {"root": root, "skew": plain["data.skew"]}
+    changes = {"data": data, "pairs": pairs or None, "refit": row.refit and asdict(row.refit)}
+    return " ".join(words), recipe.as_yaml(**as_stored(changes))
 
 
 def _advice(method: str | None, sentence: str) -> dict[str, Any]:

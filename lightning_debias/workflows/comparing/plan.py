@@ -1,7 +1,7 @@
 """What a comparison's config asks for. docs/compare.md describes its keys."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -9,13 +9,8 @@ from typing import Any
 from lightning_debias.data import MultiLabelDataModule, ReadOptions
 from lightning_debias.errors import InputError, suggest
 from lightning_debias.files.examples import locate_example
+from lightning_debias.recipes.layers import Layer, by_name, read_layer
 from lightning_debias.report.comparison_table import MAIN_FIGURES, PLAIN, TITLES
-from lightning_debias.workflows.comparing.layers import (
-    Layer,
-    dotted_keys,
-    read_layers,
-    read_mapping,
-)
 from lightning_debias.workflows.refitting import RefitOptions
 
 _BUDGET = {f"trainer.{name}" for name in ("max_epochs", "max_steps", "limit_train_batches")}
@@ -43,15 +38,11 @@ class Row:
     refit: RefitOptions | None
     published: dict[str, float]
 
-    def over(self, flags: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the flags that apply to this row. They change the recipe, so its settings win."""
-        own = {key for layer in self.config for key in dotted_keys(layer)}
-        return {name: value for name, value in flags.items() if not dotted_keys({name: 0}) & own}
-
     @property
-    def variants(self) -> list[dict[str, Any]]:
-        """The knob's settings, each of which is trained. Without a knob there is one, empty."""
-        return [{name: value} for name, values in self.knob.items() for value in values] or [{}]
+    def variants(self) -> dict[str, dict[str, Any]]:
+        """The knob's settings by label, each of which is trained. Without a knob, one is empty."""
+        tried = [(name, value) for name, values in self.knob.items() for value in values]
+        return {f"{k.rpartition('.')[2]} {v}": {k: v} for k, v in tried} or {"": {}}
 
 
 @dataclass(frozen=True)
@@ -73,7 +64,7 @@ class Plan:
     methods: dict[str, Row]
     seeds: list[int] = field(default_factory=lambda: [0, 1, 2])
     max_loss: float = 0.01
-    figures: Sequence[str] = (*MAIN_FIGURES, "false_alarm")
+    figures: Sequence[str] = (*MAIN_FIGURES, "false_alarm", "recall_lost", "false_alarm_ratio")
     test_data: dict[str, Any] = field(default_factory=dict)
     title: str = "Comparison of methods"
     source: str = ""
@@ -86,7 +77,7 @@ class Plan:
         if not 0 <= _typed("max_loss", self.max_loss, int | float) < 1:
             raise InputError(f"max_loss is {self.max_loss}, but a loss of one point is 0.01.")
         known = [
-            k for own in (MultiLabelDataModule, ReadOptions) for k in signature(own).parameters
+            k for cls in (MultiLabelDataModule, ReadOptions) for k in signature(cls).parameters
         ]
         _check_keys(_typed("test_data", self.test_data, dict), known, "test_data")
         _check_keys(_typed("figures", self.figures, list | tuple), TITLES, "figures")
@@ -102,21 +93,18 @@ class Plan:
 def read_plan(config: str | Path) -> Plan:
     """Read and check a config."""
     path = Path(locate_example(str(config))).expanduser()
-    given = {key: own for key, own in read_mapping(path).items() if own is not None}
+    given = {key: value for key, value in read_layer(str(path)).items() if value is not None}
     if not {"recipe", "methods"} <= given.keys():
         raise InputError(f"{path} is not a comparison: it needs the keys recipe and methods.")
-    _check_keys(given, [own.name for own in fields(Plan)], str(path))
+    _check_keys(given, signature(Plan).parameters, str(path))
     methods = {PLAIN: None} | _typed("methods", given["methods"], dict)
-    rows = {str(name): _read_row(str(name), own, path.parent) for name, own in methods.items()}
-    if rows[PLAIN].knob or rows[PLAIN].refit:
-        raise InputError(f"{PLAIN} is the plain model, so it takes no knob or refit.")
+    rows = {str(name): _read_row(str(name), row, path.parent) for name, row in methods.items()}
+    if rows[PLAIN].refit:
+        raise InputError(f"{PLAIN} is the plain model, so it takes no refit.")
     for name, row in rows.items():
-        if (
-            name != PLAIN
-            and replace(row, name=PLAIN, published=rows[PLAIN].published) == rows[PLAIN]
-        ):
+        if replace(row, name=PLAIN, published=rows[PLAIN].published) == rows[PLAIN] != row:
             raise InputError(f"The method {name!r} changes nothing. Give it a config or callbacks.")
-    given |= {"recipe": read_layers(given["recipe"], path.parent, "recipe"), "methods": rows}
+    given |= {"recipe": _read_layers(given["recipe"], path.parent, "recipe"), "methods": rows}
     return Plan(**given)
 
 
@@ -124,7 +112,7 @@ def _read_row(name: str, given: Any, folder: Path) -> Row:
     owner = f"The method {name!r}"
     given = dict(given) if isinstance(given, dict) else {"config": given}
     _check_keys(given, ["config", "callbacks", "branch", "knob", "refit", "published"], owner)
-    layers = read_layers(given.get("config"), folder, f"{owner}'s config")
+    layers = _read_layers(given.get("config"), folder, f"{owner}'s config")
     refit = _take_refit([*layers, given], owner)
     layers = [layer for layer in layers if layer]
     if callbacks := given.get("callbacks"):
@@ -132,8 +120,8 @@ def _read_row(name: str, given: Any, folder: Path) -> Row:
     knob = _typed(f"{owner}'s knob", given.get("knob", {}), dict)
     if len(knob) > 1 or not all(isinstance(v, list) and v for v in knob.values()):
         raise InputError(f"{owner}'s knob must be one option with a list of values.")
-    changed = {key for layer in layers for key in dotted_keys(layer)}
-    changed |= {f"{key}+" if key == "trainer.callbacks" else key for key in dotted_keys(knob)}
+    changed = {key for layer in layers for key in by_name(layer)}
+    changed |= {f"{key}+" if key == "trainer.callbacks" else key for key in by_name(knob)}
     data = {key for key in changed if key.split(".")[0] in ("data", "pairs")} - _FREE_DATA
     if unfair := sorted(changed & _BUDGET | data):
         raise InputError(
@@ -150,6 +138,14 @@ def _read_row(name: str, given: Any, folder: Path) -> Row:
     return Row(name, layers, branch and changed <= {"trainer.callbacks+"}, knob, refit, published)
 
 
+def _read_layers(given: object, folder: Path, owner: str) -> list[Layer]:
+    """Return the settings of a file's name, a mapping, or a list of both."""
+    items = given if isinstance(given, list) else [given] * (given is not None)
+    if wrong := [item for item in items if not isinstance(item, str | dict)]:
+        raise InputError(f"{owner} must be config files or their settings, but has {wrong[0]!r}.")
+    return [read_layer(item, folder) if isinstance(item, str) else dict(item) for item in items]
+
+
 def _take_refit(layers: list[Layer], owner: str) -> RefitOptions | None:
     """Remove the layers' refit settings, and return what they add up to."""
     options: dict[str, Any] | None = None
@@ -159,7 +155,7 @@ def _take_refit(layers: list[Layer], owner: str) -> RefitOptions | None:
             value = {inner: value} if inner else {} if value is True else value
             is_off = value is None or value is False
             options = None if is_off else (options or {}) | _typed(f"{owner}'s refit", value, dict)
-    _check_keys(options or {}, [own.name for own in fields(RefitOptions)], f"{owner}'s refit")
+    _check_keys(options or {}, signature(RefitOptions).parameters, f"{owner}'s refit")
     return None if options is None else RefitOptions(**options)
 
 

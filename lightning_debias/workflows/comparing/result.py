@@ -1,6 +1,8 @@
 """A comparison as far as it has come, and its files."""
 
 import json
+import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,16 +10,38 @@ from typing import Any
 from lightning_debias.bias.groups import pair_groups
 from lightning_debias.bias.pairs import index_pairs
 from lightning_debias.errors import some
+from lightning_debias.files.outputs import Outputs
 from lightning_debias.files.writing import with_nulls, write_csv, write_text
 from lightning_debias.report import comparison_table as table
 from lightning_debias.report.pages import render
-from lightning_debias.workflows.comparing.advice import recommend
+from lightning_debias.workflows.comparing.advice import advised_recipe, recommend
 from lightning_debias.workflows.comparing.entries import RESAMPLES, Entries
 from lightning_debias.workflows.comparing.runs import Runs
 from lightning_debias.workflows.comparing.setting import Setting
 from lightning_debias.workflows.comparing.summary import summarise_row
 
 FORMAT_VERSION = 1
+
+# Each file, and something that it holds if this command wrote it.
+_FILES = {
+    "results.json": b'"recommendation"',
+    "table.csv": b"method,seeds,",
+    "table.tex": b"% Needs ",
+    "plot.svg": b"Co-occur mAP",
+    "plot.pdf": b"Matplotlib",
+    "report.html": b'<table id="methods"',
+    "advised.yaml": None,  # Release 0.2 had none.
+}
+
+
+def outputs_in(out: Path, overwrite: bool = False, inputs: Sequence[object] = ()) -> Outputs:
+    """Return a comparison's files, or raise if they would replace something else."""
+
+    def is_ours(path: Path) -> bool:
+        marks = {file: _FILES[file.name] for file in (out / "results.json", path)}
+        return all(mark and mark in file.read_bytes() for file, mark in marks.items())
+
+    return Outputs("compare", out, list(_FILES), overwrite, inputs, is_ours)
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,30 +50,35 @@ class Comparison:
 
     Attributes:
         results: The contents of results.json. An undefined figure is None.
+        advised: The contents of advised.yaml, if a method is advised.
     """
 
     results: dict[str, Any]
+    advised: str = ""
 
     @classmethod
     def of(cls, setting: Setting, runs: Runs, entries: Entries) -> "Comparison":
         """Gather what any job has finished."""
         plan, pairs = setting.plan, runs.known_pairs() or []
-        rows = {name: own for name, row in plan.methods.items() if (own := entries.finished(row))}
+        rows = {name: done for name, row in plan.methods.items() if (done := entries.finished(row))}
         methods = {
             name: summarise_row(seeds, rows.get(table.PLAIN, {}))
             | {
                 "branched": runs.branches(plan.methods[name]),
-                "published": {k: own / 100 for k, own in plan.methods[name].published.items()},
+                "published": table.as_fractions(plan.methods[name].published),
             }
             for name, seeds in rows.items()
         }
         targets = setting.table.targets[setting.is_reported]
         counts = pair_groups(targets, index_pairs(pairs, setting.table.classes)).counts()
-        figures = [f for f in plan.figures if any(own[f] == own[f] for own in methods.values())]
+        figures = [f for f in plan.figures if any(row[f] == row[f] for row in methods.values())]
+        advice, config = recommend(rows, plan.max_loss), ""
+        if name := advice["method"]:
+            advice["about"], config = advised_recipe(setting, plan.methods[name], rows[name], pairs)
         results = {
             "format_version": FORMAT_VERSION,
             "title": str(plan.title),
-            "recommendation": recommend(rows, plan.max_loss),
+            "recommendation": advice,
             "methods": methods,
             "unfinished": {
                 name: seeds
@@ -69,7 +98,7 @@ class Comparison:
                 for row, (b, c) in enumerate(pairs)
             ],
         }
-        return cls(with_nulls(results))
+        return cls(with_nulls(results), config)
 
     def __repr__(self) -> str:
         """Return the table and the advice."""
@@ -78,14 +107,19 @@ class Comparison:
             lines.append(f"That may change, as seeds of {some(unfinished)} are still to come.")
         return "\n".join(lines)
 
-    def save(self, out: Path) -> None:
-        """Write results.json, table.csv, table.tex, the plot and report.html."""
+    def save(self, out: Path, overwrite: bool = False) -> None:
+        """Write results.json, the tables, the plot, advised.yaml and report.html.
+
+        Only with ``overwrite`` do they replace files that are not as a comparison wrote them.
+        """
         from lightning_debias.report.comparison_plot import write_plot  # matplotlib loads slowly.
 
-        results = self.results
-        write_text(out / "results.json", json.dumps(results, indent=2) + "\n")
-        write_csv(out / "table.csv", table.as_rows(results))
-        write_text(out / "table.tex", table.as_latex(results))
-        plot = write_plot(results, out)
-        page = render("comparison.html", results=results, table=table, plot=plot)
-        write_text(out / "report.html", page)
+        results, config = self.results, shlex.quote(str(out.absolute() / "advised.yaml"))
+        with outputs_in(out, overwrite).drafting() as draft:
+            write_text(draft / "results.json", json.dumps(results, indent=2) + "\n")
+            write_csv(draft / "table.csv", table.as_rows(results))
+            write_text(draft / "table.tex", table.as_latex(results))
+            if command := self.advised and f"lightning fit --config {config}":
+                write_text(draft / "advised.yaml", self.advised)
+            parts = {"results": results, "plot": write_plot(results, draft), "command": command}
+            write_text(draft / "report.html", render("comparison.html", table=table, **parts))

@@ -16,12 +16,11 @@ from lightning_debias.checkpoints.checkpoint import Checkpoint, latest_checkpoin
 from lightning_debias.checkpoints.specs import class_path
 from lightning_debias.errors import InputError
 from lightning_debias.files.writing import write_text
+from lightning_debias.recipes.launching import launch
+from lightning_debias.recipes.layers import Layer
 from lightning_debias.workflows.comparing.budget import HoldBack, StopAfter
-from lightning_debias.workflows.comparing.checks import check_row
-from lightning_debias.workflows.comparing.commands import Fit, arguments, as_stored, resolved
-from lightning_debias.workflows.comparing.layers import Layer
 from lightning_debias.workflows.comparing.plan import Row
-from lightning_debias.workflows.comparing.setting import Setting
+from lightning_debias.workflows.comparing.setting import Setting, as_stored
 
 _ALWAYS = {
     "trainer.limit_val_batches": 0,
@@ -37,20 +36,8 @@ _ALWAYS = {
 class Runs:
     """A folder of runs, with one subfolder for each seed of each distinct training."""
 
-    def __init__(self, folder: Path, setting: Setting, fit: Fit) -> None:
-        self._folder, self._setting, self._fit = folder, setting, fit
-
-    def check(self, row: Row) -> None:
-        """Raise now for a mistake in a row's settings, rather than hours from now."""
-        setting = self._setting
-        layers = [*setting.plan.recipe, *row.config]
-        for variant in row.variants:
-            try:
-                args = arguments(layers, row.over(setting.flags) | variant)
-                own = resolved(self._fit, args) if row.config or variant else setting.recipe
-                check_row(row, own, setting.recipe)
-            except InputError as error:
-                raise InputError(f"In the method {row.name!r}: {error}") from error
+    def __init__(self, folder: Path, setting: Setting) -> None:
+        self._folder, self._setting = folder, setting
 
     def known_pairs(self) -> list[Pair] | None:
         """Return the pairs, or None if they are yet to be discovered."""
@@ -79,62 +66,73 @@ class Runs:
 
     def identity(self, row: Row, seed: int) -> dict[str, Any]:
         """Return all that decides a row's weights, but for its knob."""
-        own = {"config": row.config, "branch": self.branches(row), "pairs": self.known_pairs()}
-        return self._setting.training_identity() | own | {"seed": seed}
+        added = {"config": row.config, "branch": self.branches(row), "pairs": self.known_pairs()}
+        return self._setting.training_identity() | added | {"seed": seed}
 
     def first_stage(self, seed: int) -> Path:
         """Return the checkpoint of a seed's plain epochs, training them if need be."""
         setting = self._setting
-        layers = [_adding(StopAfter, epochs=setting.first_stage)]
         identity = setting.training_identity() | {"pairs": setting.pairs, "seed": seed}
-        flags = setting.flags | {"pairs": setting.pairs or None}
-        return self._train("first_stage", seed, identity, layers, flags, setting.first_stage)
+        stop = _adding(StopAfter, epochs=setting.first_stage)
+        return self._train("first_stage", identity, stop, setting.first_stage)
 
     def finished(self, row: Row, variant: dict[str, Any], seed: int) -> Path:
         """Return the last checkpoint of a row at one setting of its knob, training if need be."""
-        setting, layers = self._setting, row.config
-        flags = row.over(setting.flags) | variant | {"pairs": self.pairs(seed) or None}
-        if setting.held_back and not self.branches(row):
-            layers = [*layers, _adding(HoldBack, **setting.held_back)]
-        owner = next(  # Rows that differ only in refit share a run.
-            own.name
-            for own in setting.plan.methods.values()
-            if (own.config, own.branch, own.knob) == (row.config, row.branch, row.knob)
-        )
-        name = "=".join([owner, *map(str, variant.values())])
+        held_back, epochs = self._setting.held_back, self._setting.recipe["trainer.max_epochs"]
+        layer = _adding(HoldBack, **held_back) if held_back and not self.branches(row) else {}
         identity = self.identity(row, seed) | {"knob": variant}
-        epochs = setting.recipe["trainer"]["max_epochs"]
-        return self._train(name, seed, identity, layers, flags, epochs, self.branches(row))
+        return self._train(self._name(row, variant), identity, layer, epochs)
 
-    def _train(
-        self,
-        name: str,
-        seed: int,
-        identity: dict[str, Any],
-        layers: list[Layer],
-        flags: dict[str, Any],
-        epochs: int | None,
-        branches: bool = False,
-    ) -> Path:
-        setting, folder = self._setting, self._folder / file_name(name, seed)
-        with locked(folder):
-            done = (folder / "finished").exists() and latest_checkpoint(folder)
-            _claim(folder, identity)
-            if done:
+    def are_kept(self, row: Row, seed: int) -> bool:
+        """Whether the folder still has all the runs of a row's seed."""
+        names = (file_name(self._name(row, variant), seed) for variant in row.variants.values())
+        return all(_last_if_finished(self._folder / name) for name in names)
+
+    def _name(self, row: Row, variant: dict[str, Any]) -> str:
+        owner = next(  # Rows that differ only in refit share a run.
+            other.name
+            for other in self._setting.plan.methods.values()
+            if (other.config, other.branch, other.knob) == (row.config, row.branch, row.knob)
+        )
+        return "=".join([owner, *map(str, variant.values())])
+
+    def _train(self, name: str, identity: dict[str, Any], layer: Layer, epochs: int | None) -> Path:
+        setting, seed = self._setting, identity["seed"]
+        with locked(folder := self._folder / file_name(name, seed)):
+            self._claim(folder, as_stored(identity))
+            if done := _last_if_finished(folder):
                 return done
-            start = latest_checkpoint(folder) or (self.first_stage(seed) if branches else None)
-            place = {"trainer.default_root_dir": str(folder), "ckpt_path": start and str(start)}
-            flags = flags | setting.seed_flags(seed) | _ALWAYS | place
+            start = latest_checkpoint(folder)
+            start = start or (self.first_stage(seed) if identity.get("branch") else None)
+            flags = setting.seed_flags(seed) | _ALWAYS | {"pairs": identity["pairs"] or None}
+            flags["trainer.default_root_dir"] = str(folder)
+            origin = {"ckpt_path": start and str(start), "resume": False}
             print(f"Training {name}, seed {seed}.", flush=True)
-            self._fit(arguments([*setting.plan.recipe, *layers], flags))
+            launch(setting.recipe_of(identity).overlaid(layer, origin, flags=flags))
             checkpoint = latest_checkpoint(folder)
             if checkpoint is None or not self._used_its_budget(checkpoint, epochs):
                 raise InputError(f"The run in {folder} stopped early, so it cannot be compared.")
             (folder / "finished").touch()
             return checkpoint
 
+    def _claim(self, folder: Path, identity: dict[str, Any]) -> None:
+        """Note a run's settings, or raise if the folder's epochs were trained with others."""
+        file = folder / "identity.json"
+        if not (file.is_file() and latest_checkpoint(folder)):
+            return write_text(file, json.dumps(identity, indent=2))
+        if (saved := json.loads(file.read_bytes())) == identity:
+            return
+        # The same settings may be written in another way, or differ in nothing that matters.
+        changed = [k for k in ("labels", "pairs", "branch") if saved.get(k) != identity.get(k)]
+        changed += self._setting.recipe_of(identity).differences(self._setting.recipe_of(saved))
+        if changed:
+            raise InputError(
+                f"{folder} was trained with other settings, as its {file.name} shows: see "
+                f"{' and '.join(dict.fromkeys(changed))}. Give another --out, or delete that run."
+            )
+
     def _used_its_budget(self, checkpoint: Path, epochs: int | None) -> bool:
-        saved, steps = Checkpoint.read(checkpoint), self._setting.recipe["trainer"]["max_steps"]
+        saved, steps = Checkpoint.read(checkpoint), self._setting.recipe["trainer.max_steps"]
         return bool(0 < (epochs or 0) <= saved.epoch + 1 or 0 < steps <= saved.global_step)
 
 
@@ -143,6 +141,10 @@ def file_name(name: str, seed: int) -> str:
     plain = re.sub(r"[^a-z0-9_+=.-]", "_", name.lower())[:60]
     mark = "" if plain == name else f"~{hashlib.sha256(name.encode()).hexdigest()[:6]}"
     return f"{plain}{mark}-seed{seed}"
+
+
+def _last_if_finished(folder: Path) -> Path | None:
+    return latest_checkpoint(folder) if (folder / "finished").exists() else None
 
 
 def _adding(kind: type[Callback], **init_args: Any) -> Layer:
@@ -163,17 +165,3 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def _claim(folder: Path, identity: dict[str, Any]) -> None:
-    """Note a run's settings, or raise if the folder holds epochs that were trained with others."""
-    file, identity = folder / "identity.json", as_stored(identity)
-    if not (file.is_file() and latest_checkpoint(folder)):
-        write_text(file, json.dumps(identity, indent=2))
-    elif (saved := json.loads(file.read_bytes())) != identity:
-        old, new = (own | own["flags"] | {"flags": None} for own in (saved, identity))
-        changed = " and ".join(key for key in old | new if old.get(key) != new.get(key))
-        raise InputError(
-            f"{folder} was trained with other settings, as its {file.name} shows: see "
-            f"{changed}. Give another --out, or delete that run."
-        )

@@ -12,7 +12,8 @@ from lightning_debias.files.tensors import read_tensors, write_tensors
 from lightning_debias.metrics.context import ByContext
 from lightning_debias.network.heads import SplitBiasedHead
 from lightning_debias.network.network import Network
-from lightning_debias.workflows.comparing.setting import Setting, digest
+from lightning_debias.recipes.resuming import digest
+from lightning_debias.workflows.comparing.setting import Setting
 from lightning_debias.workflows.opening import data_of, open_network
 from lightning_debias.workflows.refitting import RefitOptions
 from lightning_debias.workflows.refitting.in_place import checked_origin, read_starts

@@ -1,23 +1,29 @@
 """What all rows of a comparison share: the recipe, the photos and the pairs."""
 
-import hashlib
+import json
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, Timer
+from torch import Tensor, nn
 
 from lightning_debias.bias.pairs import Pair, PairSource, index_pairs, named_pairs
 from lightning_debias.callbacks import BiasDiscovery, BiasMonitor
+from lightning_debias.checkpoints.specs import import_class
 from lightning_debias.data import LabelTable, MultiLabelDataModule
 from lightning_debias.errors import InputError
-from lightning_debias.workflows.comparing.checks import callback_arguments, check_budget
-from lightning_debias.workflows.comparing.commands import Fit, arguments, as_stored, resolved
-from lightning_debias.workflows.comparing.plan import Plan
+from lightning_debias.network.network import refit_obstacle
+from lightning_debias.recipes.defaults import completed
+from lightning_debias.recipes.layers import Layer, by_name
+from lightning_debias.recipes.recipe import ACCESS, Recipe
+from lightning_debias.recipes.resuming import digest
+from lightning_debias.report.comparison_table import PLAIN
+from lightning_debias.workflows.comparing.plan import Plan, Row
 
-# A run is the same run whatever these say.
-_INCIDENTAL = {"data.root", "data.images", "data.num_workers", "data.cache_photos"}
-_INCIDENTAL |= {"trainer.enable_progress_bar", "trainer.log_every_n_steps"}
+# Stored identities leave these flags out, so the list cannot change.
+_UNSTORED = {f"data.{name}" for name in ACCESS}
+_UNSTORED |= {"trainer.enable_progress_bar", "trainer.log_every_n_steps"}
 
 
 class Setting:
@@ -25,7 +31,8 @@ class Setting:
 
     Attributes:
         flags: The options that every run gets.
-        recipe: Every setting of the plain run.
+        blank: A recipe with no settings yet, for the model's class.
+        recipe: The plain run's.
         data: Its DataModule.
         access: Those of its arguments that say how this job reaches the photos.
         device: Where to score.
@@ -38,36 +45,61 @@ class Setting:
     """
 
     def __init__(
-        self, plan: Plan, flags: Mapping[str, Any], pairs: PairSource | None, fit: Fit
+        self, plan: Plan, flags: Mapping[str, Any], pairs: PairSource | None, blank: Recipe
     ) -> None:
-        self.plan, self.flags, test_data = plan, as_stored(dict(flags)), dict(plan.test_data)
+        self.plan, self.flags, self.blank = plan, as_stored(dict(flags)), blank
+        test_data = dict(plan.test_data)
         if "test_data.root" in flags:
             test_data["root"] = self.flags.pop("test_data.root")
         if test_data and "root" not in test_data:
             raise InputError("test_data needs a root.")
         if any(name.startswith("trainer.callbacks") for name in flags):
             raise InputError("Give callbacks in the config. A flag would change every method's.")
-        self.recipe = recipe = resolved(fit, arguments(plan.recipe, self.flags))
-        check_budget(recipe)
+        # Where each row names its backbone, the recipe needs none, and takes no defaults.
+        named = [by_name(layer).get("model.backbone") for layer in plan.methods[PLAIN].config]
+        layers = [*({"model.backbone": name} for name in named if name), *plan.recipe]
+        self.recipe = recipe = completed(blank.overlaid(*layers, flags=self.flags))
+        _check_budget(recipe)
         data = recipe["data"]
         if pairs is not None and data["skew"]:  # An experiment skews the pairs that it scores.
             data["skew"]["pairs"] = self.flags["data.skew.pairs"] = named_pairs(pairs)
         self.data = MultiLabelDataModule(**data)
-        self.access = {name: own for name, own in data.items() if f"data.{name}" in _INCIDENTAL}
-        self.device = "cpu" if recipe["trainer"]["accelerator"] == "cpu" else None
-        monitor, discovery = (
-            callback_arguments(recipe, kind) for kind in (BiasMonitor, BiasDiscovery)
-        )
-        self.non_biased = (monitor or {}).get("non_biased")
-        pairs = pairs or recipe["pairs"] or (monitor or {}).get("pairs")
+        self.access = {name: data[name] for name in ACCESS}
+        self.device = "cpu" if recipe["trainer.accelerator"] == "cpu" else None
+        monitor, discovery = recipe.callback(BiasMonitor) or {}, recipe.callback(BiasDiscovery)
+        self.non_biased = monitor.get("non_biased")
+        pairs = pairs or recipe["pairs"] or monitor.get("pairs")
         self.pairs: list[Pair] | None = named_pairs(pairs) if pairs else self.data.skew_pairs
         index_pairs(self.pairs, self.data.classes)
-        stages = recipe["model"].get("stages") or []
-        self.first_stage: int = max((stage["start_epoch"] for stage in stages), default=0)
+        starts = [stage["start_epoch"] for stage in recipe["model.stages"] or []]
+        self.first_stage: int = max(starts, default=0)
         self.held_back: dict[str, Any] | None = None
         self._choose_photos(data, test_data)
         if discovery is not None and not pairs:
             self._plan_discovery(discovery)
+
+    def recipe_of(self, identity: Mapping[str, Any]) -> Recipe:
+        """Return the recipe that an identity describes. A row's settings win over the flags."""
+        layers: list[Layer] = identity.get("config", [])
+        changed = {name for layer in layers for name in by_name(layer)}
+        flags = {k: v for k, v in self.flags.items() if k in _UNSTORED} | identity["flags"]
+        flags = {k: v for k, v in flags.items() if by_name({k: v}).keys() - changed}
+        layers = [identity.get("defaults", {}), *identity["recipe"], *layers]
+        return self.blank.overlaid(*layers, flags=flags | identity.get("knob", {}))
+
+    def row_recipe(self, row: Row, variant: Mapping[str, Any]) -> Recipe:
+        """Return a row's recipe at one setting of its knob."""
+        if not (row.config or variant):
+            return self.recipe
+        return self.recipe_of(self.training_identity() | {"config": row.config, "knob": variant})
+
+    def check(self, row: Row) -> None:
+        """Raise now for a mistake in a row's settings, rather than hours from now."""
+        try:
+            for variant in row.variants.values():
+                _check_row(row, self.row_recipe(row, variant), self.recipe)
+        except InputError as error:
+            raise InputError(f"In the method {row.name!r}: {error}") from error
 
     def seed_flags(self, seed: int) -> dict[str, int]:
         """Return a seed's options. It draws the skew too, unless that would move the splits."""
@@ -76,8 +108,9 @@ class Setting:
 
     def training_identity(self) -> dict[str, Any]:
         """Return what, of all this, decides the result of training."""
-        flags = {name: own for name, own in self.flags.items() if name not in _INCIDENTAL}
-        return {"recipe": self.plan.recipe, "flags": flags, "labels": self._training_labels}
+        flags = {name: value for name, value in self.flags.items() if name not in _UNSTORED}
+        identity = {"recipe": self.plan.recipe, "flags": flags, "labels": self._training_labels}
+        return identity | ({"defaults": self.recipe.defaults} if self.recipe.defaults else {})
 
     def _choose_photos(self, settings: dict[str, Any], test_data: dict[str, Any]) -> None:
         self._training_labels = digest(self.data.table("train"))
@@ -121,7 +154,27 @@ class Setting:
         return not self._reported.isdisjoint(table.paths)
 
 
-def digest(table: LabelTable) -> str:
-    """Return a fingerprint of a table's names and labels, wherever its photos are."""
-    names = repr([table.classes, [path.name for path in table.paths]]).encode()
-    return hashlib.sha256(names + table.targets.numpy().tobytes()).hexdigest()[:16]
+def as_stored(value: Any) -> Any:
+    """Return a value as JSON would give it back."""
+    return json.loads(json.dumps(value, default=str))
+
+
+def _check_row(row: Row, recipe: Recipe, plain: Recipe) -> None:
+    _check_budget(recipe)
+    if recipe.callback(BiasDiscovery) not in (None, plain.callback(BiasDiscovery)):
+        raise InputError("All methods share their pairs, so BiasDiscovery belongs in the recipe.")
+    if row.refit:
+        row.refit.check_file()
+        head = import_class(recipe["model.head.class_path"] or "torch.nn.Linear", nn.Module)
+        if obstacle := refit_obstacle(head, recipe["model.head.init_args.bias"] is not False):
+            raise InputError(obstacle)
+
+
+def _check_budget(recipe: Recipe) -> None:
+    """Raise for what would let validation or the clock decide which weights are scored."""
+    kinds = (EarlyStopping, ModelCheckpoint, Timer)
+    found = [kind.__name__ for kind in kinds if recipe.callback(kind) is not None]
+    if found := found + ["trainer.max_time"] * bool(recipe["trainer.max_time"]):
+        raise InputError(
+            f"Leave {found[0]} out: each method trains equally long, and its last epoch is scored."
+        )

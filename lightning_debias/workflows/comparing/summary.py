@@ -1,6 +1,5 @@
 """Join a comparison's entries into the contents of results.json."""
 
-import statistics
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,20 +16,21 @@ Seeds = Mapping[int, Entry]
 def summarise_row(seeds: Seeds, plain: Seeds) -> dict[str, Any]:
     """Return a row's means over its seeds, their spread, and its differences from ``plain``."""
     entries = list(seeds.values())
-    values = {name: np.array([own["figures"][name] for own in entries]) for name in TITLES}
-    curve = [
-        {"setting": label}
-        | {name: statistics.fmean(own["curve"][label][name] for own in entries) for name in TITLES}
-        for label in entries[0]["curve"]
-    ]
-    return {name: float(own.mean()) for name, own in values.items()} | {
-        "spread": {name: float(own.std(ddof=1)) for name, own in values.items() if len(own) > 1},
+    values = {name: _values([entry["figures"] for entry in entries], name) for name in TITLES}
+    points = {label: [entry["curve"][label] for entry in entries] for label in entries[0]["curve"]}
+    return {name: float(by_seed.mean()) for name, by_seed in values.items()} | {
+        "spread": {name: float(values[name].std(ddof=1)) for name in TITLES if len(seeds) > 1},
         "differences": {} if seeds is plain else differences(seeds, plain),
-        "curve": curve,
-        "seeds": {
-            str(seed): own["figures"] | {"chosen": own["chosen"]} for seed, own in seeds.items()
-        },
+        "curve": [
+            {"setting": label} | {name: float(_values(figures, name).mean()) for name in TITLES}
+            for label, figures in points.items()
+        ],
+        "seeds": {str(n): e["figures"] | {"chosen": e["chosen"]} for n, e in seeds.items()},
     }
+
+
+def _values(by_seed: list[dict[str, float]], name: str) -> Array:
+    return np.array([figures.get(name, np.nan) for figures in by_seed])  # Old entries lack some.
 
 
 def differences(seeds: Seeds, others: Seeds) -> dict[str, dict[str, Any]]:
@@ -39,7 +39,7 @@ def differences(seeds: Seeds, others: Seeds) -> dict[str, dict[str, Any]]:
         (seeds[seed]["resampled"], others[seed]["resampled"]) for seed in seeds if seed in others
     ]
     return {
-        name: paired(np.array([np.subtract(own[name], other[name]) for own, other in shared]))
+        name: paired(np.array([np.subtract(ours[name], other[name]) for ours, other in shared]))
         for name in (shared[0][0] if shared else ())
     }
 
@@ -47,7 +47,7 @@ def differences(seeds: Seeds, others: Seeds) -> dict[str, dict[str, Any]]:
 def paired(gaps: Array) -> dict[str, Any]:
     """Return the mean of (seeds, 1 + resamples) differences, with its 95% interval and p-value.
 
-    The variances of the photos and of the seeds add up. Few seeds say little about their own
+    The variances of the photos and of the seeds add up. Few seeds say little about their ours
     variance, so the interval is Student's, with Welch and Satterthwaite's degrees of freedom.
     """
     mean, seeds, drawn = float(gaps[:, 0].mean()), len(gaps), mean_of(list(gaps))[1:]

@@ -7,13 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_debias.metrics import context_average_precision
+from lightning_debias.bias.groups import IndexPairs
+from lightning_debias.metrics import average_precision, context_average_precision
 from lightning_debias.workflows.comparing.scoring import Scores
+from lightning_debias.workflows.comparing.setting import Setting
 from lightning_debias.workflows.refitting.choice import RefitOptions
 from lightning_debias.workflows.refitting.selection import Candidates
 
 Folds = Sequence[tuple[Tensor, Tensor]]
-Pairs = Sequence[tuple[int, int]]
+Variants = dict[str, Scores]
 
 _REFIT_CURVE = (0.0, 0.01, 0.02, 0.04)  # Limits on the loss of co-occur mAP.
 
@@ -23,27 +25,29 @@ class Tuned(NamedTuple):
 
     scores: Scores
     chosen: list[str]
-    curve: dict[str, Scores]
+    curve: Variants
 
 
-def tune_knob(
-    variants: dict[str, Scores],
-    plain: Scores,
-    targets: Tensor,
-    pairs: Pairs,
-    folds: Folds,
-    max_loss: float,
-) -> Tuned:
-    """Take the most exclusive mAP within ``max_loss`` of co-occur mAP, or else the least loss."""
-    pooled, chosen = Scores(*(part.clone() for part in plain)), []
-    for choosing, scored in folds:
-        floor = _figures(plain.select(choosing), targets[choosing], pairs)[1] - max_loss
-        tried = {
-            k: _figures(v.select(choosing), targets[choosing], pairs) for k, v in variants.items()
-        }
-        merit = {name: (min(cooccur, floor), alone) for name, (alone, cooccur) in tried.items()}
-        chosen.append(max(merit, key=merit.__getitem__))
-        for whole, part in zip(pooled, variants[chosen[-1]], strict=True):
+def tune_knob(variants: Variants, plain: Variants, setting: Setting, pairs: IndexPairs) -> Tuned:
+    """Choose among a row's variants, given the plain model's.
+
+    The plain model takes the most mAP. Another takes the most exclusive mAP within ``max_loss``
+    of that model's co-occur mAP, or else the least loss.
+    """
+    pooled, chosen = Scores(*(part.clone() for part in next(iter(variants.values())))), []
+    max_loss = setting.plan.max_loss
+    for choosing, scored in setting.folds:
+        targets = setting.table.targets[choosing]
+        by_class = {k: average_precision(v.logits[choosing], targets) for k, v in plain.items()}
+        overall = {name: float(values.nanmean()) for name, values in by_class.items()}
+        best = max(overall, key=overall.__getitem__)
+        if variants is not plain:
+            floor = _figures(plain[best].select(choosing), targets, pairs)[1] - max_loss
+            tried = {k: _figures(v.select(choosing), targets, pairs) for k, v in variants.items()}
+            merit = {name: (min(cooccur, floor), alone) for name, (alone, cooccur) in tried.items()}
+            best = max(merit, key=merit.__getitem__)
+        chosen.append(best)
+        for whole, part in zip(pooled, variants[best], strict=True):
             whole[scored] = part[scored]
     return Tuned(pooled, chosen, variants)
 
@@ -66,7 +70,7 @@ def tune_refit(candidates: Candidates, folds: Folds, options: RefitOptions) -> T
     return Tuned(curve[names[options.max_cooccur_loss]], chosen, curve)
 
 
-def _figures(scores: Scores, targets: Tensor, pairs: Pairs) -> list[float]:
+def _figures(scores: Scores, targets: Tensor, pairs: IndexPairs) -> list[float]:
     """Return exclusive and co-occur mAP, with 0 for one that these photos leave undefined."""
     exclusive = context_average_precision(scores.exclusive, targets, pairs).exclusive
     cooccur = context_average_precision(scores.cooccur, targets, pairs).cooccur

@@ -1,4 +1,4 @@
-"""What ``lightning fit`` checks before it starts any process."""
+"""What a run checks while there is still only one process to complain."""
 
 from pathlib import Path
 

@@ -1,0 +1,51 @@
+"""What a run gets where its settings leave out the backbone."""
+
+from dataclasses import replace
+
+import torch
+
+from lightning_debias.errors import InputError
+from lightning_debias.recipes.recipe import Recipe
+
+_DEFAULTS = {
+    "trainer.max_epochs": 8,
+    "model.backbone": "vit_small_patch14_dinov2.lvd142m",
+    "model.frozen_stages": -1,
+    "model.head": {"class_path": "lightning_debias.LocalHead", "init_args": {"bias": "prior"}},
+    "model.lr": 3e-3,
+    "model.schedule": "one_cycle",
+    "data.batch_size": 32,
+    "data.image_size": 224,
+}
+_ON_A_GPU = {"data.image_size": 448, "trainer.precision": "16-mixed"}
+
+
+def completed(recipe: Recipe) -> Recipe:
+    """Return a recipe on top of the default one if it names no backbone, or else as it is."""
+    try:
+        recipe["model"]  # Only the parser knows what a subclass or a nested config supplies.
+    except InputError as error:
+        if "model.backbone" not in str(error).partition("required")[2]:
+            raise
+    else:
+        return recipe
+    offered = recipe.parser.get_defaults()
+    recipe = replace(recipe, defaults={k: v for k, v in _DEFAULTS.items() if k in offered})
+    on_cpu = runs_on_cpu(recipe["trainer.accelerator"])
+    return recipe if on_cpu else replace(recipe, defaults=recipe.defaults | _ON_A_GPU)
+
+
+def describe_defaults(recipe: Recipe) -> str:
+    """Say in a line what the defaults came to, under the user's settings."""
+    head = (recipe["model.head.class_path"] or "its head").rpartition(".")[2]
+    return (
+        f"No --model.backbone is given, so the default recipe applies: {recipe['model.backbone']} "
+        f"with {head}, {recipe['trainer.max_epochs']} epochs at {recipe['data.image_size']} px. "
+        "`lightning fit --print_config` shows the rest."
+    )
+
+
+def runs_on_cpu(accelerator: object) -> bool:
+    """Whether a Trainer with this ``accelerator`` would."""
+    has_gpu = torch.cuda.device_count() > 0 or torch.backends.mps.is_available()
+    return accelerator == "cpu" or (accelerator == "auto" and not has_gpu)

@@ -1,0 +1,73 @@
+"""Layers of settings: config files and mappings. jsonargparse merges them."""
+
+import math
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lightning_debias.errors import InputError
+from lightning_debias.files.documents import load_yaml, parse_yaml
+from lightning_debias.files.examples import locate_example
+
+Layer = dict[str, Any]
+
+
+def read_layer(name: str, folder: Path = Path()) -> Layer:
+    """Return the settings of a file: in ``folder``, or else the working folder or the examples."""
+    beside = folder / Path(name).expanduser()
+    content = load_yaml(beside if beside.is_file() else Path(locate_example(name)), _Loader)
+    if not isinstance(content, dict):
+        raise InputError(f"{name} must hold keys and values.")
+    return content
+
+
+def peek(layer: Layer | str) -> Layer:
+    """Return what a layer states. It is left to the parser to say what else is wrong with it."""
+    if not isinstance(layer, str):
+        return layer
+    is_file = os.path.isfile(layer)
+    content = load_yaml(Path(layer), yaml.SafeLoader) if is_file else parse_yaml(layer, "--config")
+    return content if isinstance(content, dict) else {}
+
+
+def by_name(layer: Mapping[str, Any]) -> Layer:
+    """Return a layer's values under names of up to two parts, such as ``model.head``."""
+    named = {}
+    for key, value in layer.items():
+        is_group = key in ("data", "model", "trainer") and isinstance(value, dict)
+        named |= {f"{key}.{k}": v for k, v in value.items()} if is_group else {str(key): value}
+    return {".".join(name.split(".")[:2]): value for name, value in named.items()}
+
+
+def as_text(value: Any) -> str:
+    """Return a value as the parser reads it."""
+    if isinstance(value, str):
+        return value
+    text: str = yaml.dump(
+        value, Dumper=_Dumper, default_flow_style=True, width=math.inf, sort_keys=False
+    )
+    return text.removesuffix("...\n").strip()
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, by which a method would silently replace another."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        if twice := [key for key in keys if keys.count(key) > 1]:
+            raise yaml.YAMLError(f"the key {twice[0]!r} is given twice")
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text that would be read as a number."""
+
+
+for _kind in (_Loader, _Dumper):  # PyYAML alone takes 1e-3 for text.
+    _kind.add_implicit_resolver(
+        "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), "-+0123456789"
+    )

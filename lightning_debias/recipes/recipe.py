@@ -1,0 +1,109 @@
+"""A run's settings, as plain data that can be overlaid, compared and saved."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from typing import Any
+
+import yaml
+from jsonargparse import Namespace
+from lightning.pytorch import Callback
+from typing_extensions import Self
+
+from lightning_debias.checkpoints.specs import import_class
+from lightning_debias.recipes.layers import Layer, as_text, by_name, peek
+from lightning_debias.recipes.parser import Parser, recipe_parser
+from lightning_debias.training.classifier import MultiLabelClassifier
+
+ACCESS = ("root", "images", "num_workers", "cache_photos")
+"""The data's settings that say only how the photos are reached. The labels say which they are."""
+
+# The settings that cannot change the weights, but by rounding.
+_INCIDENTAL = {
+    *(f"data.{name}" for name in (*ACCESS, "generate_scenes")),
+    *("trainer.accelerator", "trainer.strategy", "trainer.default_root_dir", "trainer.logger"),
+    *("trainer.enable_progress_bar", "trainer.enable_model_summary", "trainer.log_every_n_steps"),
+    *("trainer.profiler", "trainer.detect_anomaly", "trainer.num_sanity_val_steps"),
+    *("ckpt_path", "weights_only", "resume", "refit", "overwrite", "recipe_batch_size"),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """The settings of ``lightning fit``. They are resolved and checked when one is first read.
+
+    >>> plain = Recipe([{"model": {"backbone": "resnet18"}, "data": {"root": "voc"}}])
+    >>> faster = plain.overlaid({"model": {"lr": 0.01}, "data": {"num_workers": 8}})
+    >>> faster["model.lr"], faster.differences(plain)
+    (0.01, ['model.lr'])
+
+    Attributes:
+        layers: Config files' names, and mappings. A later one overrides an earlier one.
+        flags: Options as on a command line, which override every layer.
+        model_class: A subclass, whose arguments are the ``model`` settings.
+        refit_class: The type of the ``refit`` setting, which is for the step after a run.
+        defaults: What lies under the layers, where they name no backbone.
+    """
+
+    layers: Sequence[Layer | str] = ()
+    flags: Sequence[str] = ()
+    model_class: type[MultiLabelClassifier] | None = None
+    refit_class: Any = dict[str, Any]
+    defaults: Layer = field(default_factory=dict)
+
+    def overlaid(self, *layers: Layer | str, flags: Mapping[str, Any] | None = None) -> Self:
+        """Return a copy with more layers, and more flags by name."""
+        more = [f"--{name}={as_text(value)}" for name, value in (flags or {}).items()]
+        return replace(self, layers=[*self.layers, *layers], flags=[*self.flags, *more])
+
+    @property
+    def parser(self) -> Parser:
+        """What checks the settings, and builds their objects."""
+        return recipe_parser(self.model_class or MultiLabelClassifier, self.refit_class)
+
+    @property
+    def arguments(self) -> list[str]:
+        """The recipe as the options of ``lightning fit``."""
+        layers = filter(None, [self.defaults, *self.layers])
+        return [*(f"--config={as_text(layer)}" for layer in layers), *self.flags]
+
+    @cached_property
+    def config(self) -> Namespace:
+        """Every setting, as the parser takes them."""
+        return self.parser.parse_args(self.arguments)
+
+    @cached_property
+    def settings(self) -> Layer:
+        """Every setting, as plain data."""
+        text = self.parser.dump(self.config, skip_unset=False, skip_validation=True)
+        return dict(yaml.safe_load(text))
+
+    def __getitem__(self, name: str) -> Any:
+        """Return a setting such as ``trainer.max_epochs``, or None if there is no such setting."""
+        return reduce(lambda group, key: (group or {}).get(key), name.split("."), self.settings)
+
+    def stated(self, name: str) -> Any:
+        """Return a top-level setting from the last layer to give it. This resolves nothing."""
+        values = [peek(layer).get(name) for layer in self.layers]
+        return next((value for value in reversed(values) if value is not None), None)
+
+    @property
+    def callbacks(self) -> list[tuple[type[Callback], Layer]]:
+        """The class and the arguments of each callback."""
+        given = self["trainer.callbacks"] or []
+        specs = given if isinstance(given, list) else [given]
+        return [(import_class(s["class_path"], Callback), s.get("init_args", {})) for s in specs]
+
+    def callback(self, kind: type[Callback]) -> Layer | None:
+        """Return the arguments of the first callback of some kind, or None if there is none."""
+        return next((args for found, args in self.callbacks if issubclass(found, kind)), None)
+
+    def differences(self, other: "Recipe") -> list[str]:
+        """Return the names of the settings by which two runs on the same labels would differ."""
+        ours, theirs = by_name(self.settings), by_name(other.settings)
+        names = (name for name in ours | theirs if name not in _INCIDENTAL)
+        return [name for name in names if ours.get(name) != theirs.get(name)]
+
+    def as_yaml(self, **changes: Any) -> str:
+        """Return a config file that holds every setting, with some top-level ones changed."""
+        return yaml.safe_dump(self.settings | changes, sort_keys=False, allow_unicode=True)

@@ -1,0 +1,135 @@
+"""Build a recipe's data, model and Trainer, and run them."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Literal
+
+from lightning.pytorch import seed_everything
+
+from lightning_debias.checkpoints.checkpoint import Checkpoint, Record
+from lightning_debias.data import MultiLabelDataModule, ReadOptions
+from lightning_debias.data.readers import unrel
+from lightning_debias.errors import InputError
+from lightning_debias.recipes import preflight, resuming
+from lightning_debias.recipes.callbacks import RunRecord
+from lightning_debias.recipes.defaults import describe_defaults
+from lightning_debias.recipes.recipe import Recipe
+from lightning_debias.recipes.trainer import build_trainer
+from lightning_debias.report.tables import print_scores
+from lightning_debias.runtime.hardware import check_device
+from lightning_debias.runtime.notes import announce
+from lightning_debias.training.classifier import MultiLabelClassifier
+from lightning_debias.training.saving import restoring
+
+# Lightning's warnings about things that are done here on purpose, or that a user cannot change.
+_NEEDLESS_WARNINGS = (
+    r"Found \d+ module\(s\) in eval mode|The '.*dataloader' does not have many workers"
+    r"|Using `DistributedSampler` with the dataloaders|.*LeafSpec"
+)
+
+
+@contextmanager
+def ignoring(pattern: str) -> Iterator[None]:
+    """Leave out the warnings that begin so."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", pattern)
+        yield
+
+
+class Run:
+    """What a recipe describes, built and checked against the checkpoint that it continues from.
+
+    Args:
+        recipe: The settings.
+        trains: Whether it is for ``fit``, or only to ``score`` the recipe's ``ckpt_path``.
+
+    Attributes:
+        recipe: The settings, with their defaults and the checkpoint's.
+        refit: The ``refit`` setting, as an object.
+        trained: Whether ``fit`` had any step left to take.
+    """
+
+    data: MultiLabelDataModule
+    model: MultiLabelClassifier
+
+    def __init__(self, recipe: Recipe, trains: bool = True) -> None:
+        start = resuming.Start.of(recipe, trains)
+        self.recipe, checkpoint = start.recipe, start.checkpoint
+        if self.recipe.defaults:
+            announce(describe_defaults(self.recipe))
+        if (seed := self.recipe["seed_everything"]) is not False:
+            seed = seed_everything(None if seed is True else seed, workers=True)
+        try:
+            given = self._build(checkpoint.record if checkpoint else None, trains)
+            labels = resuming.fingerprints(self.data, self.recipe["pairs"]) if trains else {}
+            self._same_val = "val set" not in start.changed_labels(labels)
+            record = RunRecord(start.to_save.as_yaml(seed_everything=seed), labels)
+            pairs = self.recipe["pairs"], checkpoint.record.pairs if checkpoint else []
+            self.trainer = build_trainer(given, record, *pairs, inherits_best=self._same_val)
+        except ValueError as error:  # As jsonargparse and the Trainer report a wrong setting.
+            raise InputError(str(error)) from error
+        check_device(self.trainer.strategy.root_device)
+        self._first_step, self.trained = checkpoint.global_step if checkpoint else -1, False
+
+    def _build(self, record: Record | None, trains: bool) -> dict[str, object]:
+        """Build the data and the model, and return the Trainer's arguments."""
+        recipe, config = self.recipe, self.recipe.config.clone()
+        if record and not trains:
+            # UnRel has no training set, so its classes are never a checkpoint's.
+            is_unrel = unrel.find(Path(config.data.root).expanduser(), ReadOptions()) is not None
+            if is_unrel or config.match_classes:
+                config.data.classes = record.classes
+        with restoring() if record else nullcontext():
+            built = recipe.parser.instantiate(config)
+        self.data, self.model, self.refit = built.data, built.model, built.refit
+        if record:
+            record.check_classes(self.data.classes)
+            if record.loss and recipe["model.loss"] is None:
+                self.model.restore_loss(record.loss)
+        return dict(built.trainer.items())
+
+    @ignoring(_NEEDLESS_WARNINGS)
+    def fit(self) -> Path | None:
+        """Train, print the kept checkpoint's validation scores, and return its path."""
+        trainer, start = self.trainer, self.recipe["ckpt_path"]
+        preflight.check_stages(trainer, self.model)
+        preflight.check_pairs(trainer, self.model.classes)
+        intended = self.recipe["recipe_batch_size"]
+        preflight.check_global_batch(trainer, self.data.batch_size, intended)
+        if not start:
+            preflight.warn_of_slurm_checkpoints(trainer)
+        preflight.check_run_folder(trainer)
+        weights_only = self.recipe["weights_only"]
+        trainer.fit(self.model, datamodule=self.data, ckpt_path=start, weights_only=weights_only)
+
+        self.trained, keeper = trainer.global_step > self._first_step, trainer.checkpoint_callback
+        kept = getattr(keeper, "best_model_path", None) or getattr(keeper, "earlier", None)
+        kept = kept or (start if keeper or not self.trained else None)
+        if not kept:
+            self._print_logged("val", "Validation, last epoch")
+            return None
+        if not (self.trained and self._same_val) and trainer.limit_val_batches != 0:
+            self._score("validate", str(kept))  # Its saved scores may be those of other photos.
+        elif trainer.is_global_zero and "mAP" in (saved := Checkpoint.read(kept)).record.scores:
+            print_scores(saved.record.scores, f"Validation, epoch {saved.epoch}")
+        if trainer.is_global_zero:
+            print(f"\nCheckpoint: {kept}")
+        return Path(kept)
+
+    @ignoring(_NEEDLESS_WARNINGS)
+    def score(self, stage: Literal["validate", "test"]) -> None:
+        """Score the checkpoint, and print our table instead of Lightning's."""
+        preflight.check_run_folder(self.trainer)
+        self._score(stage, self.recipe["ckpt_path"])
+
+    def _score(self, stage: str, path: str) -> None:
+        options = {"ckpt_path": path, "weights_only": self.recipe["weights_only"], "verbose": False}
+        getattr(self.trainer, stage)(self.model, datamodule=self.data, **options)
+        self._print_logged(*(("test", "Test") if stage == "test" else ("val", "Validation")))
+
+    def _print_logged(self, prefix: str, title: str) -> None:
+        logged = self.trainer.callback_metrics
+        if self.trainer.is_global_zero and f"{prefix}/mAP" in logged:
+            print_scores({k.removeprefix(f"{prefix}/"): float(v) for k, v in logged.items()}, title)
