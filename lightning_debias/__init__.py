@@ -14,7 +14,7 @@ from lightning_debias.training.classifier import MultiLabelClassifier
 from lightning_debias.training.loading import load_model
 from lightning_debias.training.losses import AsymmetricLoss, BinaryCrossEntropyLoss, FocalLoss
 from lightning_debias.training.stages import Stage
-from lightning_debias.workflows import audit, compare, export, predict, refit
+from lightning_debias.workflows import audit, compare, debias, export, predict, refit
 
 __version__ = "0.3.0"
 
@@ -35,6 +35,7 @@ __all__ = [
     "Stage",
     "audit",
     "compare",
+    "debias",
     "export",
     "load_model",
     "predict",

@@ -56,6 +56,11 @@ def pair_columns(pairs: IndexPairs, like: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def pair_groups(targets: Tensor, pairs: IndexPairs) -> Groups:
-    """Return the (N, P) masks of (N, M) labels."""
+    """Return the (N, P) masks of (N, M) labels.
+
+    >>> skis_and_person = torch.tensor([[1, 1], [1, 0], [1, 1], [0, -1]])
+    >>> [int(count) for count in pair_groups(skis_and_person, [(0, 1)]).counts()]
+    [2, 1, 0, 0]
+    """
     biased, context = pair_columns(pairs, targets)
     return Groups.of(targets[:, biased], targets[:, context])

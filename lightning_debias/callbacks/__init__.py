@@ -1,5 +1,6 @@
 """Callbacks for any Trainer."""
 
+from lightning_debias.callbacks.box_supervision import BoxSupervision
 from lightning_debias.callbacks.cam import CAMRegularizer
 from lightning_debias.callbacks.context_offset import ContextOffset
 from lightning_debias.callbacks.decorrelation import AttributeDecorrelation
@@ -23,6 +24,7 @@ __all__ = [
     "AttributeDecorrelation",
     "BiasDiscovery",
     "BiasMonitor",
+    "BoxSupervision",
     "CAMRegularizer",
     "ClassBalancing",
     "ConfounderSnapshot",

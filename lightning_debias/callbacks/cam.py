@@ -31,6 +31,10 @@ def cam_losses(maps: Tensor, earlier: Tensor) -> tuple[Tensor, Tensor]:
     """Return L_O and L_R for each image and pair, as means over the positions.
 
     Both arguments are (B, 2, P, L): scaled maps of the biased classes, then of their contexts.
+
+    >>> maps = torch.tensor([[1.0, 0.0], [1.0, 1.0]]).view(1, 2, 1, 2)
+    >>> cam_losses(maps, earlier=maps)
+    (tensor([[0.5000]]), tensor([[0.]]))
     """
     drift = (earlier - maps).abs()
     # A fresh copy differs only by rounding, whose sign would become a gradient of full size.

@@ -18,7 +18,11 @@ _MEMORY, _LARGEST_MOVE = 1 - 1 / 32, 0.5  # Calibration follows about the last 3
 
 
 def log_odds_ratios(counts: Groups) -> Tensor:
-    """Return Δ for each pair: by how much its context raises the log odds of its class."""
+    """Return Δ for each pair: by how much its context raises the log odds of its class.
+
+    >>> log_odds_ratios(Groups(*torch.tensor([[9.5], [0.5], [4.5], [49.5]]))).exp().round()
+    tensor([100.])
+    """
     cooccur, exclusive, context_only, neither = (count + 0.5 for count in counts)
     return (cooccur / context_only).log() - (exclusive / neither).log()
 

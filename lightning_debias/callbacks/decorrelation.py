@@ -16,7 +16,11 @@ from lightning_debias.errors import InputError, check_at_least
 
 
 def group_penalty(weight: Tensor, membership: Tensor) -> Tensor:
-    """Return the sum of ‖W[g, d]‖₂ over features d and groups g, given (G, M) members."""
+    """Return the sum of ‖W[g, d]‖₂ over features d and groups g, given (G, M) members.
+
+    >>> group_penalty(torch.tensor([[3.0], [4.0]]), membership=torch.ones(1, 2))
+    tensor(5.)
+    """
     squares = membership @ weight.float().square()
     # The root's slope is infinite at 0, which is where this penalty drives the weights.
     return squares.clamp(min=torch.finfo(squares.dtype).tiny).sqrt().sum()

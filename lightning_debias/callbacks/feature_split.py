@@ -21,7 +21,11 @@ Split = Literal["random", "middle"]
 def object_features(
     width: int, share: float = 0.5, split: Split = "random", seed: int = 0
 ) -> Tensor:
-    """Return the (D,) mask of the features in x_o. The others are x_s."""
+    """Return the (D,) mask of the features in x_o. The others are x_s.
+
+    >>> object_features(4, split="middle")
+    tensor([ True,  True, False, False])
+    """
     count = round(share * width)
     if not 0 < count < width:
         raise InputError(f"An object_share of {share} of {width} features leaves a part empty.")
@@ -40,7 +44,12 @@ def suppressed_logits(
 
 
 def exclusive_weights(counts: Groups, alpha_min: float) -> Tensor:
-    """Return each pair's α (Eq. 8), from its training counts."""
+    """Return each pair's α (Eq. 8), from its training counts.
+
+    >>> cooccur, exclusive = torch.tensor([100.0, 100.0]), torch.tensor([4.0, 50.0])
+    >>> exclusive_weights(Groups(cooccur, exclusive, exclusive, exclusive), alpha_min=3)
+    tensor([5., 3.])
+    """
     return (counts.cooccur / counts.exclusive.clamp(min=1)).sqrt().clamp(min=alpha_min)
 
 

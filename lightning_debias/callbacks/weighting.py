@@ -50,6 +50,9 @@ def balancing_weights(counts: Groups, beta: float) -> Tensor:
 
     Each is (1 - beta) / (1 - beta ** n), scaled so that a pair's smallest is 1. An empty group
     has no part in that.
+
+    >>> balancing_weights(Groups(*torch.tensor([[2.0], [1], [1], [1]])), beta=0.5).flatten()
+    tensor([1.5000, 1.0000, 1.0000])
     """
     sizes = torch.stack([counts.exclusive, counts.cooccur, counts.context_only + counts.neither])
     weights = (1 - beta) / (1 - beta**sizes)

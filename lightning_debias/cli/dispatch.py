@@ -15,6 +15,7 @@ from lightning_debias.recipes.parser import Parser
 from lightning_debias.training.classifier import MultiLabelClassifier
 
 _COMMANDS = {
+    "debias": "From labels and photos to a better model, with a before-and-after report.",
     "fit": "Train a model, as in: lightning fit --config examples/quickstart.yaml",
     "validate": "Score a checkpoint on the validation split.",
     "test": "Score a checkpoint on the test split.",

@@ -1,14 +1,17 @@
 """The commands that need no Trainer."""
 
 import json
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
 from lightning_debias.data import MultiLabelDataModule, ReadOptions
+from lightning_debias.network.loaders import ModelOptions
 from lightning_debias.recipes.parser import Parser
 from lightning_debias.report.data_summary import print_data_summary
 from lightning_debias.workflows import (
     audit_files,
+    debias,
     export,
     inspect,
     predict,
@@ -22,6 +25,8 @@ _NOT_FOR_SCORING: set[str | int] = {
     *("root", "classes", "image_size", "augment", "resize", "mean", "std"),
     *("skew", "keep_unknown", "generate_scenes"),
 }
+# It reads each photo once, and whole, so that its boxes stay where they are.
+_NOT_FOR_DEBIAS: set[str | int] = {"root", "augment", "resize", "keep_unknown", "cache_photos"}
 
 
 def _predict(parser: Parser, args: list[str]) -> None:
@@ -77,12 +82,28 @@ def _export(parser: Parser, args: list[str]) -> None:
         print(f"Wrote {file}.")
 
 
-def _parse_with_data(parser: Parser, args: list[str]) -> dict[str, Any]:
-    """Parse, keeping only the ``--data`` options that are given: a checkpoint has the others."""
-    parser.add_argument(
-        "--data.root", help="The data set. By default, that of the checkpoint's run."
+def _debias(parser: Parser, args: list[str]) -> None:
+    of_model = {"backbone", "pretrained", "backbone_args"}
+    others = set(signature(debias).parameters) - of_model
+    parser.add_argument("root", metavar="PATH", help="The data set's folder, or a label file.")
+    parser.add_function_arguments(
+        debias, as_group=False, skip={"root", "data", "ckpt_options", *of_model}
     )
-    parser.add_class_arguments(MultiLabelDataModule, "data", as_group=False, skip=_NOT_FOR_SCORING)
+    parser.add_function_arguments(debias, "model", as_group=False, skip={*others})
+    parser.add_class_arguments(ModelOptions)
+    options = _parse_with_data(parser, args, trains=True)
+    described = ModelOptions.take(options).given()
+    print(debias(**options.pop("model"), **options, ckpt_options=described))
+    out = Path(options["out"])
+    print(f"\nModel: {out / 'model.ckpt'}\nReport: {out / 'report.html'}")
+
+
+def _parse_with_data(parser: Parser, args: list[str], trains: bool = False) -> dict[str, Any]:
+    """Parse, keeping only the ``--data`` options that are given: a checkpoint has the others."""
+    if not trains:
+        parser.add_argument("--data.root", help="The data set. By default, the checkpoint's.")
+    skipped = _NOT_FOR_DEBIAS if trains else _NOT_FOR_SCORING
+    parser.add_class_arguments(MultiLabelDataModule, "data", as_group=False, skip=skipped)
     options: dict[str, Any] = parser.parse_args(args).as_dict()
     flags = {arg.partition("=")[0].rstrip("+") for arg in args}
     given = {name: value for name, value in options["data"].items() if f"--data.{name}" in flags}
@@ -90,6 +111,7 @@ def _parse_with_data(parser: Parser, args: list[str]) -> dict[str, Any]:
 
 
 TOOLS = {
+    "debias": _debias,
     "predict": _predict,
     "inspect": _inspect,
     "audit": _audit,

@@ -22,6 +22,7 @@ from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError, describe_class_mismatch, some
 from lightning_debias.metrics.thresholds import Thresholds, checked_thresholds
 from lightning_debias.network import access
+from lightning_debias.network.heads import LocalHead
 from lightning_debias.network.saliency import evidence_maps
 from lightning_debias.runtime.modes import eval_mode
 from lightning_debias.runtime.progress import tracked
@@ -251,10 +252,10 @@ def softmax_log_odds(logits: Tensor) -> Tensor:
 
 def refit_obstacle(head: type[nn.Module], has_bias: bool) -> str | None:
     """Return why a kind of last layer cannot be refitted, or None if it can."""
-    is_linear = issubclass(head, nn.Linear)
+    is_linear = issubclass(head, nn.Linear | LocalHead)
     if is_linear and has_bias:
         return None
     return (
-        f"refit needs a linear head with a bias, not a {head.__name__}{' without one' * is_linear}"
-        ". Train it with ContextOffset instead."
+        f"refit needs a linear or local head with a bias, not a {head.__name__}"
+        f"{' without one' * is_linear}. Train it with ContextOffset instead."
     )

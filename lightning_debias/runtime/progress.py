@@ -1,14 +1,20 @@
 """Progress of slow work outside the Trainer."""
 
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import TypeVar
 
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
+from lightning_debias.runtime.distributed import rank_and_world_size
+
 T = TypeVar("T")
+
+_SECONDS_A_LINE = 30  # In a log, where there is no bar.
 
 
 @contextmanager
@@ -24,9 +30,15 @@ def progress_bar(title: str, shown: bool = True) -> Iterator[Progress]:
 
 
 def tracked(items: Iterable[T], total: int, title: str, slow: bool = False) -> Iterator[T]:
-    """Yield the items, with progress if they are many, or said to be ``slow``."""
-    if total < 1000 and not slow:
+    """Yield the items, with progress and the time left if they are many, or said to be ``slow``."""
+    if (total < 1000 and not slow) or rank_and_world_size()[0]:
         yield from items
         return
     with progress_bar(title) as bar:
-        yield from bar.track(items, total, task_id=bar.task_ids[0])
+        started = told = time.monotonic()
+        for done, item in enumerate(items):
+            bar.update(bar.task_ids[0], total=total, completed=done)
+            if bar.disable and done and (now := time.monotonic()) - told > _SECONDS_A_LINE:
+                told, left = now, timedelta(seconds=round((now - started) * (total / done - 1)))
+                bar.console.out(f"{title}: {done / total:.0%}, {left} left", highlight=False)
+            yield item

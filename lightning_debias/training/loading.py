@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+import lightning
+from lightning.pytorch import LightningDataModule
+
 from lightning_debias.checkpoints.checkpoint import Checkpoint
 from lightning_debias.checkpoints.specs import import_class
 from lightning_debias.runtime.lightning_internals import module_from_checkpoint
@@ -18,6 +21,14 @@ def model_of(checkpoint: Checkpoint) -> MultiLabelClassifier:
     """Return the model of a checkpoint that is already open."""
     with restoring():
         return module_from_checkpoint(model_class_of(checkpoint), checkpoint.contents).eval()
+
+
+def checkpoint_of(model: MultiLabelClassifier, data: LightningDataModule) -> Checkpoint:
+    """Return the checkpoint of a model that got its weights outside a Trainer."""
+    contents = {"epoch": 0, "global_step": 0, "pytorch-lightning_version": lightning.__version__}
+    contents |= {"state_dict": model.state_dict(), type(data).__qualname__: data.state_dict()}
+    model.on_save_checkpoint(contents)
+    return Checkpoint(contents)
 
 
 def load_model(path: str | Path) -> MultiLabelClassifier:

@@ -2,6 +2,7 @@
 
 from lightning_debias.workflows.auditing import Audit, audit, audit_files
 from lightning_debias.workflows.comparing import Comparison, compare
+from lightning_debias.workflows.debiasing import debias
 from lightning_debias.workflows.exporting import export
 from lightning_debias.workflows.inspection import inspect
 from lightning_debias.workflows.prediction import predict
@@ -16,6 +17,7 @@ __all__ = [
     "audit",
     "audit_files",
     "compare",
+    "debias",
     "export",
     "inspect",
     "predict",

@@ -1,5 +1,7 @@
 """The local head: classify each patch, and pool afterwards."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -16,17 +18,16 @@ def pool_patches(logits: Tensor, sharpness: float = 1.0, where: Tensor | None = 
     Args:
         logits: (..., P) logits of the patches.
         sharpness: r.
-        where: The (..., P) mask of the patches to pool. By default, all.
+        where: The (..., P) mask of the patches that may show the class. The others count as blank.
 
     >>> patches = torch.tensor([3.0, -3.0, -3.0, -3.0])
     >>> pool_patches(patches), pool_patches(patches, where=patches < 0)
-    (tensor(1.6211), tensor(-3.))
+    (tensor(1.6211), tensor(-3.2877))
     """
     scaled = logits if sharpness == 1 else sharpness * logits
-    count = logits.new_full((), logits.shape[-1])
     if where is not None:  # Not -inf, at which an empty mask would give NaN gradients.
-        scaled, count = scaled.masked_fill(~where, -1e4), where.sum(dim=-1).clamp(min=1)
-    return (scaled.logsumexp(dim=-1) - count.log()) / sharpness
+        scaled = scaled.masked_fill(~where, -1e4)
+    return (scaled.logsumexp(dim=-1) - math.log(logits.shape[-1])) / sharpness
 
 
 class LocalHead(Classifier):

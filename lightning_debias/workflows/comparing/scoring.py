@@ -76,7 +76,7 @@ def refits_of(
     network, data = _open(checkpoint, setting)
     train, held = (data.table_dataloader(table) for table in (data.table("train"), setting.table))
     starts = read_starts(network, train, held, checked_origin(network, options))
-    return Candidates(starts, pairs, network.thresholds)
+    return Candidates(network, starts, pairs)
 
 
 def _open(path: Path, setting: Setting) -> tuple[Network, MultiLabelDataModule]:

@@ -11,6 +11,7 @@ from lightning_debias.data.holdout import hold_out
 from lightning_debias.errors import InputError
 from lightning_debias.metrics.thresholds import Thresholds
 from lightning_debias.network.access import BatchKey
+from lightning_debias.network.heads import LocalHead
 from lightning_debias.network.network import Network
 from lightning_debias.runtime.modes import left_as_found
 from lightning_debias.workflows.auditing.case import Case, Scored
@@ -49,7 +50,7 @@ def refit(
         model: Takes a batch of images, on the device where it is.
         loader: The images to fit on, unaugmented, with (B, M) labels of 1, 0 or -1.
         classes: The M class names. By default, the model's classes attribute.
-        classifier: The name of the ``nn.Linear`` that gives the logits. Not needed for ours.
+        classifier: The name of the ``nn.Linear`` or ``LocalHead``. Not needed for our module.
         pairs: (biased, context) names, a CSV file or a preset. By default, those that an audit of
             the held-out images finds.
         held_out: Images that the model did not train on, which choose the strength. By default
@@ -86,7 +87,7 @@ def refit_network(
         scored = Scored("", given.held.logits, list(thresholds))
         case = Case(names, given.held.targets, [], [scored], lambda _: None, "", given.seen.targets)
         index = select(case, AuditOptions()).chosen
-    selection = Candidates(starts, index, thresholds).select(options)
+    selection = Candidates(network, starts, index).select(options)
     start, trials, (place, before, plain, after) = selection
 
     head = cast(nn.Linear, network.head)
@@ -119,6 +120,10 @@ def checked_origin(
     """Raise unless a network can be refitted, and return the weights to rewind it to, if any."""
     if obstacle := network.refit_obstacle():
         raise InputError(obstacle)
+    if isinstance(network.head, LocalHead) and (options.rewind or origin is not None):
+        raise InputError(
+            "rewind is for a linear head. Keep a local head's backbone frozen instead."
+        )
     return origin_of(network, options.rewind, origin)
 
 

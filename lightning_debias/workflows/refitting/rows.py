@@ -71,6 +71,17 @@ def biased_columns(pairs: Sequence[tuple[int, int]]) -> list[int]:
     return list(dict.fromkeys(biased for biased, _ in pairs))
 
 
+def context_terms(targets: Tensor, pairs: Sequence[tuple[int, int]]) -> tuple[Tensor, Tensor]:
+    """Return the refitted classes' (N, K) context offsets, and where they are exclusive."""
+    groups = pair_groups(targets, pairs)
+    owner = torch.tensor(
+        [[float(b == column) for column in biased_columns(pairs)] for b, _ in pairs]
+    )
+    has_context = targets[:, [context for _, context in pairs]] == 1
+    offsets = (has_context * log_odds_ratios(groups.counts())) @ owner
+    return offsets, groups.exclusive.float() @ owner > 0
+
+
 def fit_changes(
     seen: Features, pairs: Sequence[tuple[int, int]], settings: Sequence[Setting]
 ) -> tuple[Tensor, Tensor]:
@@ -79,11 +90,7 @@ def fit_changes(
     Each minimises the weighted, offset cross-entropy plus anchor / 2 times the squared change, for
     features scaled to a mean variance of 1. The bias then restores the class's mean probability.
     """
-    columns, groups = biased_columns(pairs), pair_groups(seen.targets, pairs)
-    owner = torch.tensor([[float(b == column) for column in columns] for b, _ in pairs])
-    has_context = seen.targets[:, [context for _, context in pairs]] == 1
-    offsets = (has_context * log_odds_ratios(groups.counts())) @ owner
-    exclusive = groups.exclusive.float() @ owner > 0
+    columns, (offsets, exclusive) = biased_columns(pairs), context_terms(seen.targets, pairs)
     logits, labels = seen.logits[:, columns], seen.targets[:, columns].float()
 
     problem, changes, shifts = Regression(seen.values), [], []
@@ -92,7 +99,7 @@ def fit_changes(
         change = problem.solve(logits + strength * offsets, labels, weights, anchor)[0]
         changes.append(change)
         centred = problem.features @ change.T * problem.scale
-        shifts.append(_shift(logits + centred, logits) - change @ problem.mean)
+        shifts.append(mean_keeping_shift(logits + centred, logits) - change @ problem.mean)
     return torch.stack(changes), torch.stack(shifts)
 
 
@@ -106,7 +113,7 @@ def fit_afresh(seen: Features, penalties: Sequence[float]) -> list[tuple[Tensor,
     return [(weight, prior + bias) for weight, bias in fits]
 
 
-def _shift(logits: Tensor, earlier: Tensor) -> Tensor:
+def mean_keeping_shift(logits: Tensor, earlier: Tensor) -> Tensor:
     """Return what to add to each column so that its mean probability is that of ``earlier``."""
     wanted, shift = earlier.sigmoid().mean(dim=0), torch.zeros(logits.shape[1])
     for halving in range(24):

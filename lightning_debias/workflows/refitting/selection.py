@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from lightning_debias.network.heads import LocalHead
+from lightning_debias.network.network import Network
 from lightning_debias.workflows.refitting.choice import Choice, RefitOptions, choose, is_harmless
+from lightning_debias.workflows.refitting.local_rows import try_local_settings
 from lightning_debias.workflows.refitting.rewinding import Start, best_start
 from lightning_debias.workflows.refitting.rows import SETTINGS, Trials, try_settings
 
@@ -41,16 +44,20 @@ class Candidates:
     """Every way to refit one model. Each is fitted once, however often a choice is made.
 
     Args:
+        network: Its classes' thresholds count, and its kind of head.
         starts: The model as it was given, and then any rewound ones.
         pairs: (biased, context) columns.
-        thresholds: The probability from which each class is reported.
     """
 
     def __init__(
-        self, starts: Sequence[Start], pairs: Sequence[tuple[int, int]], thresholds: Sequence[float]
+        self, network: Network, starts: Sequence[Start], pairs: Sequence[tuple[int, int]]
     ) -> None:
         self.given, *self._rewound = starts
-        self._pairs, self._thresholds = pairs, thresholds
+        self._pairs, self._thresholds = pairs, network.thresholds
+        head = network.head
+        self._try = (
+            partial(try_local_settings, head) if isinstance(head, LocalHead) else try_settings
+        )
         self._trials: dict[int, Trials] = {}
 
     def start(self, options: RefitOptions, rows: Tensor | slice = slice(None)) -> Start:
@@ -66,7 +73,7 @@ class Candidates:
         if not self._pairs:
             return Selection(start, None, Choice(None, {}, {}, {}))
         if id(start) not in self._trials:
-            self._trials[id(start)] = try_settings(start.seen, start.held, self._pairs)
+            self._trials[id(start)] = self._try(start.seen, start.held, self._pairs)
         trials, held = self._trials[id(start)], start.held
         choice = choose(
             held.targets[rows],

@@ -1,0 +1,112 @@
+"""Run `debias` on a published task, and show what the head gives and what it costs.
+
+    python benchmarks/local_head.py coco ~/data/coco --out compared
+    python benchmarks/local_head.py coco ~/data/coco --out compared --size 448 --seeds 1
+    python benchmarks/local_head.py coco ~/data/coco --out timed --timed
+
+The seeds share one pass of the backbone. --timed runs the command from nothing instead, and then a
+bare pass over the same photos, and prints the ratio of their times.
+"""
+
+import argparse
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from tasks import print_row, task
+from torch.utils.flop_counter import FlopCounterMode
+
+from lightning_debias import (
+    LinearHead,
+    LocalHead,
+    MultiLabelClassifier,
+    MultiLabelDataModule,
+    debias,
+    load_model,
+)
+from lightning_debias.workflows.debiasing import BACKBONE
+
+_FIGURES = (
+    "exclusive_mAP",
+    "cooccur_mAP",
+    "mAP",
+    "false_alarm_at_80",
+    "recall_lost",
+    "false_alarm_ratio",
+)
+
+
+def compare_heads(given: argparse.Namespace) -> None:
+    """Print the probe's and the winner's figures, and each seed's paired gains."""
+    runs: list[dict[str, Any]] = []
+    for seed in range(given.seeds):
+        settings, pairs = task(given.task, seed)
+        result = debias(
+            given.root,
+            given.out / f"{given.task}-{given.size}-{given.boxes}-seed{seed}",
+            pairs=pairs,
+            pretrained=given.pretrained or True,
+            data=settings | {"image_size": given.size, "seed": seed},
+            boxes=given.boxes == "boxes",
+            seed=seed,
+            keep_patches=given.out / "patches",
+        )
+        runs.append(result.metrics)
+        gains = result.metrics["after"]["differences"]["intervals"]
+        print(result.metrics["candidates"], {name: gains[name] for name in _FIGURES}, flush=True)
+    for title, models in {"Before": runs, "After": [run["after"] for run in runs]}.items():
+        print_row(title, [{name: model[name] for name in _FIGURES} for model in models])
+
+
+def print_costs(size: int) -> None:
+    """Print the multiply-adds of one photo's inference, with 80 classes."""
+    build = partial(MultiLabelClassifier, classes=list(map(str, range(80))), pretrained=False)
+    rows = [
+        ("resnet18", LinearHead, 160),
+        (BACKBONE, LinearHead, size),
+        (BACKBONE, LocalHead, size),
+    ]
+    for backbone, head, side in rows:
+        model = build(backbone, head=head, image_size=side).to("meta").eval()
+        with FlopCounterMode(display=False) as counter:
+            model(torch.zeros(1, 3, side, side, device="meta"))
+        print(f"{backbone} at {side}, {head.__name__}: {counter.get_total_flops() / 2e9:.2f} GMAC")
+
+
+def time_the_command(given: argparse.Namespace) -> None:
+    """Print the whole command's time, start-up included, over that of a bare pass."""
+    command = [sys.executable, "-m", "lightning_debias", "debias", given.root, f"--out={given.out}"]
+    started = time.perf_counter()
+    subprocess.run([*command, f"--model.pretrained={given.pretrained or True}"], check=True)
+    whole = time.perf_counter() - started
+    network, data = (
+        load_model(given.out / "model.ckpt").as_network(),
+        MultiLabelDataModule(given.root),
+    )
+    started = time.perf_counter()
+    for role in ("train", "test"):
+        network.logits(network.loader(data.table(role)))
+    one_pass = time.perf_counter() - started
+    print(f"{whole:.0f} s, against {one_pass:.0f} s for a pass: {whole / one_pass:.2f}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=["coco", "voc"])
+    parser.add_argument("root")
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--pretrained", help="A file of the backbone's weights.")
+    parser.add_argument("--size", type=int, default=224)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--boxes", choices=["boxes", "labels"], default="boxes")
+    parser.add_argument("--timed", action="store_true")
+    arguments = parser.parse_args()
+    if arguments.timed:
+        time_the_command(arguments)
+    else:
+        print_costs(arguments.size)
+        compare_heads(arguments)

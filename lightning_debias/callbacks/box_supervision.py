@@ -1,0 +1,99 @@
+"""The box term of the local head: a class is found inside its boxes, and not outside them."""
+
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
+
+from lightning_debias.callbacks.tap.method import DebiasMethod
+from lightning_debias.callbacks.tap.pair_callback import our_data
+from lightning_debias.callbacks.tap.step import Step
+from lightning_debias.errors import InputError, check_at_least
+from lightning_debias.network.access import BatchKey, pick
+from lightning_debias.network.heads.local import LocalHead, pool_patches
+
+
+def box_loss(maps: Tensor, boxes: Tensor, targets: Tensor, sharpness: float = 1.0) -> Tensor:
+    """Return the summed cross-entropy of pooling inside the boxes against 1, and outside against 0.
+
+    Only a class that is present, and has a box in view, counts. A patch that a box touches is in.
+
+    Args:
+        maps: (B, M, H, W) logits of the patches.
+        boxes: (B, K, 5): a class's column or -1, then left, top, right and bottom from 0 to 1.
+        targets: (B, M) labels.
+        sharpness: That of the pooling.
+
+    >>> maps, left_half = torch.tensor([[[[9.0, -9.0]]]]), torch.tensor([[[0, 0, 0, 0.5, 1]]])
+    >>> [round(float(box_loss(m, left_half, torch.ones(1, 1)))) for m in (maps, -maps)]
+    [0, 18]
+    """
+    images, columns = (targets == 1).nonzero().unbind(dim=1)
+    column, left, top, right, bottom = boxes[images].unbind(dim=2)
+    across, down = _touched(left, right, maps.shape[3]), _touched(top, bottom, maps.shape[2])
+    down = down & (column == columns[:, None])[..., None]
+    inside = (down.mT.float() @ across.float()).flatten(1) > 0
+    logits = maps[images, columns].flatten(1)
+    found = F.softplus(-pool_patches(logits, sharpness, inside))
+    imagined = F.softplus(pool_patches(logits, sharpness, ~inside))
+    return ((found + imagined) * inside.any(dim=1)).sum()
+
+
+def _touched(start: Tensor, end: Tensor, cells: int) -> Tensor:
+    edges = torch.arange(cells + 1, device=start.device) / cells
+    return (start[..., None] < edges[1:]) & (end[..., None] > edges[:-1]) & (start < end)[..., None]
+
+
+class BoxSupervision(DebiasMethod):
+    """Teaches a ``LocalHead`` where each class is, from the boxes in the training labels.
+
+    Args:
+        weight: The term's weight beside a loss that is a mean over images and classes.
+        boxes: Where the (B, K, 5) boxes are in a batch: a class's column or -1 for padding, then
+            left, top, right and bottom as fractions of the input. MultiLabelDataModule adds them.
+        **kwargs: As for ``DebiasMethod``. No pairs are needed.
+    """
+
+    needs_pairs = False
+    acts_on = None
+
+    def __init__(self, weight: float = 1.0, *, boxes: BatchKey = -1, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        check_at_least("weight", weight, 0)
+        self.weight, self.boxes = weight, boxes
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Ask our DataModule for the boxes."""
+        super().setup(trainer, pl_module, stage)
+        if stage == "fit" and (data := our_data(trainer)) is not None:
+            data.serve_boxes()
+
+    def prepare(self, trainer: Trainer) -> None:
+        """Check the head."""
+        if not isinstance(head := self.classifier_layer(trainer), LocalHead):
+            raise InputError(f"{self.name} needs a LocalHead, not a {type(head).__name__}.")
+        self._head = head
+
+    def watched_layers(self) -> list[nn.Module]:
+        """Watch the head, for the map that it is given."""
+        return [self._head]
+
+    def check_step(self, step: Step) -> None:
+        """Check that the batch has boxes."""
+        boxes = pick(step.batch, self.boxes, "boxes")
+        if not isinstance(boxes, Tensor) or boxes.ndim != 3 or boxes.shape[2] != 5:
+            raise InputError(
+                f"batch[{self.boxes!r}] should be boxes of shape (images, boxes, 5). Say where "
+                "they are with boxes=."
+            )
+
+    def penalties(self, step: Step) -> dict[str, Tensor]:
+        """Return the weighted term."""
+        call = next(call for call in step.calls[self._head] if call.with_grad)
+        with step.module.trainer.precision_plugin.forward_context():
+            maps = self._head.patch_logits(*call.args, **call.kwargs)
+        boxes = cast(Tensor, pick(step.batch, self.boxes, "boxes"))
+        loss = box_loss(maps, boxes, step.targets, self._head.sharpness)
+        return {"box": self.weight * loss / step.targets.numel()}

@@ -1,0 +1,171 @@
+"""From labels and photos to a better model, and the report that shows whether it is one."""
+
+import shutil
+import warnings
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_debias.bias.pairs import PairSource, index_pairs, named_pairs
+from lightning_debias.data import MultiLabelDataModule
+from lightning_debias.data.boxes import Boxes
+from lightning_debias.errors import InputError, check_at_least
+from lightning_debias.files.outputs import RECEIPTS, Outputs
+from lightning_debias.network.heads import LinearHead, LocalHead
+from lightning_debias.network.loaders import ModelOptions
+from lightning_debias.runtime.hardware import choose_device, default_workers
+from lightning_debias.runtime.notes import announce
+from lightning_debias.training.classifier import MultiLabelClassifier
+from lightning_debias.training.loading import checkpoint_of
+from lightning_debias.workflows.auditing import Audit, AuditOptions
+from lightning_debias.workflows.auditing.from_files import from_checkpoint
+from lightning_debias.workflows.auditing.result import FILES
+from lightning_debias.workflows.debiasing.candidates import HEADS, SHARPNESS, Contest
+from lightning_debias.workflows.debiasing.features import FeatureStore
+from lightning_debias.workflows.debiasing.photos import plan_photos
+from lightning_debias.workflows.debiasing.proof import before_and_after
+from lightning_debias.workflows.debiasing.ranks import run_contest
+from lightning_debias.workflows.opening import SavedModel
+from lightning_debias.workflows.patch_training import epochs_for
+
+__all__ = ["debias"]
+
+BACKBONE = "vit_small_patch14_dinov2.lvd142m"
+_MODEL = "model.ckpt"
+
+
+def debias(
+    root: str | Path,
+    out: str | Path,
+    *,
+    pairs: PairSource | None = None,
+    ckpt_path: str | Path | None = None,
+    ckpt_options: Mapping[str, Any] | None = None,
+    backbone: str = BACKBONE,
+    pretrained: bool | str = True,
+    backbone_args: dict[str, Any] | None = None,
+    data: Mapping[str, Any] | None = None,
+    boxes: bool = True,
+    seed: int = 0,
+    device: str | None = None,
+    devices: int | None = None,
+    keep_patches: str | Path | None = None,
+    max_patches_gb: float = 100,
+    overwrite: bool = False,
+) -> Audit:
+    """Train the best head on a frozen backbone, and audit it beside the model to beat.
+
+    Args:
+        root: The data set's folder, or a label file.
+        out: The folder for model.ckpt, report.html and metrics.json.
+        pairs: The (biased, context) pairs to report on: a list, a CSV file or a preset. By default,
+            they are searched for.
+        ckpt_path: The model to beat. By default, a tuned linear probe on the same backbone.
+        ckpt_options: What its own files leave unsaid, as for ``ModelOptions``.
+        backbone: A timm model name.
+        pretrained: Whether to download its weights, or a local file that holds them.
+        backbone_args: Further arguments for timm.create_model.
+        data: Settings of the DataModule. image_size is 448 on a GPU and 224 on a CPU, unless given.
+        boxes: Whether to learn from the labels' boxes, if they have any.
+        seed: Seeds the training.
+        device: Such as "cpu" or "cuda:1". By default, every GPU if there is one.
+        devices: How many of them to use.
+        keep_patches: A folder in which to keep the patches, for other runs on these photos. By
+            default they are in out until the run has finished.
+        max_patches_gb: Past this size the patches are not stored, but computed for each epoch.
+        overwrite: Replace files in out that this command did not write.
+
+    Returns:
+        The audit. The figures of the new model are under "after".
+    """
+    out, settings = Path(out).expanduser(), dict(data or {})
+    outputs = Outputs(
+        "debias", out, [_MODEL, *FILES], overwrite, [root, ckpt_path, pairs, pretrained]
+    )
+    if unusable := sorted(settings.keys() & {"augment", "resize"}):
+        raise InputError(f"debias reads each photo once and whole, so it takes no {unusable[0]}.")
+    check_at_least("max_patches_gb", max_patches_gb, 0)
+    check_at_least("seed", seed, 0)
+    chosen, count = _devices(device, devices)
+    if not settings.get("image_size"):
+        settings["image_size"] = size = 224 if chosen.type == "cpu" else 448
+        where = "the CPU" if chosen.type == "cpu" else f"{count} GPU{'s' * (count > 1)}"
+        announce(f"Working on {where}, so at {size} px. --data.image_size gives another size.")
+    described = ModelOptions(**ckpt_options or {})
+    rival = SavedModel.open(ckpt_path, device, described) if ckpt_path else None
+    trained_with = rival.checkpoint.data_settings if rival and rival.checkpoint else {}
+    module, plan = plan_photos(Path(root).expanduser(), settings, trained_with)
+    given = named_pairs(pairs) if pairs is not None else module.skew_pairs
+    index_pairs(given, module.classes)
+    loading = (module.batch_size, default_workers(module.num_workers))
+    earlier = (
+        from_checkpoint(Path(ckpt_path), plan.table.select(plan.reported), device)
+        if rival
+        else None
+    )
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)  # Random weights, too, are then the same in a resumed run.
+        build = partial(_model, backbone, backbone_args, module)
+        model = build(partial(LocalHead, sharpness=SHARPNESS), pretrained)
+    parent = Path(keep_patches).expanduser() if keep_patches else out / RECEIPTS / "patches"
+    store = FeatureStore(model.as_network(), plan.table, parent, *loading)
+    store.reserve(plan.used, max_patches_gb)
+    found = module.source.boxes(module.split_of("train")) if boxes else None
+    if found:
+        announce("The labels have boxes, so the local head also learns where each class is.")
+    contest = Contest(
+        plan, store, Boxes(plan.table, found) if found else None, epochs_for(len(plan.train)), seed
+    )
+    outcome = run_contest(contest, chosen, count)
+
+    result = before_and_after(
+        contest, outcome, module, model.as_network(), earlier, AuditOptions(pairs=given or None)
+    )
+    if not HEADS[outcome.winner.place].is_local:
+        local, model = model, build(LinearHead, False)
+        model.backbone, model.started_from = local.backbone, local.started_from
+    model.head.load_state_dict(outcome.winner.rows._asdict())
+    model.pairs = result.pairs
+    with outputs.drafting() as draft:
+        checkpoint_of(model.cpu(), module).write(draft / _MODEL)
+        result.write(draft, out)
+    if not keep_patches:
+        shutil.rmtree(parent)
+    return result
+
+
+def _devices(name: str | None, count: int | None) -> tuple[torch.device, int]:
+    device = choose_device(name)
+    if count is None:
+        return device, torch.cuda.device_count() if device == torch.device("cuda") else 1
+    check_at_least("devices", count, 1)
+    if device.type == "cuda" and count > (torch.cuda.device_count() if device.index is None else 1):
+        raise InputError(f"devices is {count}, but {device} names fewer GPUs than that.")
+    return device, count
+
+
+def _model(
+    backbone: str,
+    args: dict[str, Any] | None,
+    data: MultiLabelDataModule,
+    head: Any,
+    pretrained: bool | str,
+) -> MultiLabelClassifier:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "frozen_stages freezes random")
+        model = MultiLabelClassifier(
+            backbone,
+            data.classes,
+            head,
+            None,
+            pretrained,
+            image_size=data.image_size,
+            backbone_args=args,
+            frozen_stages=-1,
+        )
+    model.use_data(data.classes, data.preprocessing_choices)
+    return model.eval()

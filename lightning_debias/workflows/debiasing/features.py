@@ -1,0 +1,131 @@
+"""What the frozen backbone makes of each photo, kept on disk so that it runs only once."""
+
+import hashlib
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from lightning_debias.data import LabelTable
+from lightning_debias.data.row_file import RowFile
+from lightning_debias.errors import InputError
+from lightning_debias.files.writing import disk_is_full, writing_to
+from lightning_debias.network.network import Network
+from lightning_debias.runtime.distributed import gather_lists, rank_and_world_size
+from lightning_debias.runtime.notes import announce
+from lightning_debias.runtime.progress import tracked
+
+_GB = 10**9
+
+
+class FeatureStore:
+    """The pooled features and the patches of a table's photos.
+
+    Args:
+        network: One whose head is given the pooled features and the map.
+        table: The photos.
+        parent: The folder in which the store has one, named after the weights and the photos.
+        batch_size: Photos that pass at once.
+        num_workers: Processes that decode them.
+
+    Attributes:
+        folder: Where it is kept.
+        channels: The width of a patch.
+    """
+
+    def __init__(
+        self, network: Network, table: LabelTable, parent: Path, batch_size: int, num_workers: int
+    ) -> None:
+        self._network, self._loading = network, (batch_size, num_workers)
+        self._photos = network.loader(table).dataset
+        size = network.preprocessing.image_size if network.preprocessing else 0
+        (blank,) = network.run([[torch.zeros(1, 3, size, size)]], at_head=True)
+        pooled, found = blank.head_inputs
+        self.folder = parent / _fingerprint(network, table)
+        self._pooled = RowFile(self.folder / "pooled", pooled.shape[1:], torch.float32)
+        self._patches = RowFile(self.folder / "patches", found.permute(0, 2, 3, 1).shape[1:])
+        self.channels: int = found.shape[1]
+        self._done = RowFile(self.folder / "done", (), torch.bool)
+        self._keeps_patches = True
+
+    def reserve(self, photos: Tensor, limit_gb: float) -> None:
+        """Say what these photos will take on disk, and raise if there is no room."""
+        gigabytes = len(photos) * self._patches.row_bytes / _GB
+        if gigabytes > limit_gb:
+            self._keeps_patches, self._done = False, replace(self._done, path=self.folder / "seen")
+            announce(
+                f"The patches would take {gigabytes:,.1f} GB, past the limit of {limit_gb:g}, so "
+                "the heads train through the network. That takes about five passes."
+            )
+        else:
+            announce(f"The patches take {gigabytes:,.2f} GB in {self.folder.parent}.")
+        with writing_to(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+        left = len(self._missing(photos))
+        needed = left * (self._pooled.row_bytes + self._keeps_patches * self._patches.row_bytes)
+        if needed > (free := shutil.disk_usage(self.folder).free):
+            raise InputError(
+                f"{disk_is_full(self.folder.parent)} It has {free / _GB:,.1f} GB free, and needs "
+                f"{needed / _GB:,.1f}. --keep_patches names another folder, and --max_patches_gb 0 "
+                "keeps none but is slower."
+            )
+        if left < len(photos):
+            announce(f"{len(photos) - left:,} of the {len(photos):,} photos are there already.")
+
+    def fill(self, photos: Tensor, device: torch.device) -> None:
+        """Run the backbone over those of the photos that are not done. The ranks share them."""
+        self._network.module.to(device)
+        if device.type == "cuda":
+            half = partial(torch.autocast, "cuda", torch.float16)
+            self._network = replace(self._network, precision=half)
+        rank, world_size = rank_and_world_size()
+        missing = self._missing(photos)[rank::world_size]
+        gather_lists([])  # No rank may write before all have looked.
+        batches = missing.split(self._loading[0]) if len(missing) else ()
+        work = tracked(batches, len(batches), "Reading the photos", slow=bool(batches))
+        for batch, (pooled, patches) in zip(work, self._compute(batches), strict=True):
+            if not patches.half().isfinite().all():
+                raise InputError("The backbone's features overflow in fp16. Choose another.")
+            self._pooled.write(batch, pooled)
+            if self._keeps_patches:
+                self._patches.write(batch, patches)
+            self._done.write(batch, torch.ones(len(batch)))
+        gather_lists([])  # Nor read before all have written.
+
+    def pooled(self, photos: Tensor) -> Tensor:
+        """Return the (N, D) pooled features."""
+        return self._pooled.read(photos)
+
+    def patches(self, batches: Sequence[Tensor]) -> Iterator[Tensor]:
+        """Yield each batch's (B, H, W, D) patches, from the disk or else from the network."""
+        if self._keeps_patches:
+            return map(self._patches.read, batches)
+        return (patches.half() for _, patches in self._compute(batches))
+
+    def _missing(self, photos: Tensor) -> Tensor:
+        return photos[~self._done.read(photos)]
+
+    def _compute(self, batches: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        order = [batch.tolist() for batch in batches]
+        loader: Any = DataLoader(self._photos, batch_sampler=order, num_workers=self._loading[1])
+        for output in self._network.run(loader, at_head=True, title=None):
+            yield output.head_inputs[0], output.head_inputs[1].permute(0, 2, 3, 1)
+
+
+def _fingerprint(network: Network, table: LabelTable) -> str:
+    """Return a name that changes with the backbone, the preprocessing or any photo."""
+    digest = hashlib.sha256(
+        repr((network.preprocessing, network.module.get_submodule("backbone"))).encode()
+    )
+    for weight in network.module.get_submodule("backbone").state_dict().values():
+        digest.update(weight.cpu().numpy().tobytes())
+    for path in table.paths:
+        stat = path.stat() if path.exists() else None
+        digest.update(repr((path, stat and (stat.st_size, stat.st_mtime_ns))).encode())
+    return digest.hexdigest()[:16]

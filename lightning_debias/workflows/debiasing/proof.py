@@ -1,0 +1,100 @@
+"""The audit of the new model beside the one to beat, and the sentences that say why it won."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from torch import Tensor
+
+from lightning_debias.data import MultiLabelDataModule
+from lightning_debias.data.readers import LabelSource
+from lightning_debias.network.network import Network
+from lightning_debias.network.saliency import PATCH_MAP
+from lightning_debias.report.audit_words import Origin
+from lightning_debias.runtime.notes import announce, collecting
+from lightning_debias.workflows.auditing import Audit, AuditOptions
+from lightning_debias.workflows.auditing.case import Candidate, Case
+from lightning_debias.workflows.auditing.from_files import Scores, assemble
+from lightning_debias.workflows.debiasing.candidates import HEADS, Contest, Outcome
+
+
+def before_and_after(
+    contest: Contest,
+    outcome: Outcome,
+    data: MultiLabelDataModule,
+    network: Network,
+    rival: Scores | None,
+    options: AuditOptions,
+) -> Audit:
+    """Audit the rival, or else the best probe, and then the winner.
+
+    Args:
+        contest: What was trained.
+        outcome: How that ended.
+        data: Where the photos are from.
+        network: The backbone with a local head, which says how a photo is framed.
+        rival: The scores of the user's model on the reported photos.
+        options: The audit's.
+    """
+    plan, (scores, probe, winner) = contest.plan, outcome
+    table, rows = plan.table.select(plan.reported), {n: n for n in range(len(plan.reported))}
+    is_local = HEADS[winner.place].is_local
+    before = rival or Scores(Path("linear probe"), rows, table.classes, probe.logits, ([], []))
+    shown = network if is_local else None
+    after = Scores(Path("model.ckpt"), rows, table.classes, winner.logits, ([], []), shown)
+
+    def maps(rows: Sequence[int], name: str) -> dict[str, Tensor]:
+        (patches,) = contest.store.patches([plan.reported[list(rows)]])
+        return {PATCH_MAP: winner.rows.maps(patches)[:, table.classes.index(name)].sigmoid()}
+
+    assert isinstance(data.source, LabelSource)
+    with collecting() as notes:
+        case = assemble(data.source, data.split_of("test"), table, [before, after], None)
+        if rival and not rival.trained_on and data.split_of("test") == data.split_of("train"):
+            announce(f"If {rival.file.name} trained on these photos, that flatters its figures.")
+    earlier, later = case.models
+    later = replace(later, viewer=later.viewer and replace(later.viewer, maps=maps))
+    tried = [probe.place, *(place for place, head in enumerate(HEADS) if head.is_local)]
+    case = replace(
+        case,
+        models=[earlier, later],
+        notes=list(notes),
+        train_targets=plan.table.targets[plan.train],
+        opening=_reasons(contest, outcome, case, has_rival=rival is not None),
+        candidates=[
+            Candidate(HEADS[place].name, {"Held-out mAP": scores[place]}, place == winner.place)
+            for place in tried
+        ],
+    )
+    audit = Audit.of(case, options, Origin())
+    gains = audit.metrics["after"]["differences"]["intervals"]
+    if not any((gains[figure][0] or 0) > 0 for figure in ("mAP", "exclusive_mAP")):
+        keep = "Keep that model." if rival else "model.ckpt is still the best that was tried."
+        audit.metrics["opening"].insert(0, f"Nothing is shown to beat {earlier.name}. {keep}")
+    return audit
+
+
+def _reasons(contest: Contest, outcome: Outcome, case: Case, has_rival: bool) -> list[str]:
+    plan, (scores, probe, winner) = contest.plan, outcome
+    judges = sum(len(judged) for _, judged in plan.folds)
+    if HEADS[winner.place].is_local:
+        victor, other = (
+            f"The local head{', taught with boxes,' * bool(contest.boxes)}",
+            "linear probe",
+        )
+        runner_up = scores[probe.place]
+    else:
+        victor, other = "The linear probe", "local head"
+        runner_up = max(score for score, head in zip(scores, HEADS, strict=True) if head.is_local)
+    before = case.models[0].name if has_rival else "a tuned linear probe on the same backbone"
+    fairness = (
+        "There is no test split, so each third of the photos is scored by heads that the other "
+        "two thirds trained and chose. The maps are those of model.ckpt."
+        if plan.is_cross_validated
+        else "The photos of this report took no part in training or in that choice."
+    )
+    return [
+        f"{victor} won: its mAP was {100 * scores[winner.place]:.1f}, against "
+        f"{100 * runner_up:.1f} for the best {other}, on {judges:,} held-out training photos.",
+        f"Before is {before}. {fairness}",
+    ]
