@@ -20,6 +20,7 @@ from lightning_debias import (
 from lightning_debias.data.photos.decoding import load_photo
 from lightning_debias.data.photos.transforms import build_transform
 from lightning_debias.workflows import set_thresholds
+from lightning_debias.workflows.opening import open_network
 from tests.helpers import QUIET, logits_of, make_model, python, read_csv, run_cli, save
 from tests.layouts import photo
 
@@ -43,16 +44,17 @@ for folder in Path("exports").iterdir():
     session = onnxruntime.InferenceSession(folder / "model.onnx")
     images = torch.load(f"{folder.name}.pt").numpy()
     stated = session.get_modelmeta().custom_metadata_map
-    results[folder.name] = own = {key: json.loads(value) for key, value in stated.items()}
-    own["onnx"] = session.run(["probabilities"], {"images": images})[0].tolist()
+    results[folder.name] = result = {key: json.loads(value) for key, value in stated.items()}
+    result["onnx"] = session.run(["probabilities"], {"images": images})[0].tolist()
     if (folder / "model.safetensors").exists():
         model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
         prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-        own["timm"] = model(prepare(Image.open("photo.png"))[None]).sigmoid().tolist()
+        result["timm"] = model(prepare(Image.open("photo.png"))[None]).sigmoid().tolist()
 print(json.dumps(results))
 """
 
 
+@pytest.mark.slow
 def test_exports_give_the_checkpoints_scores_in_another_process(tmp_path):
     expected, picture = {}, load_photo(photo(tmp_path / "photo.png"))
     for name, (backbone, args, head) in MODELS.items():
@@ -81,16 +83,22 @@ def test_exports_give_the_checkpoints_scores_in_another_process(tmp_path):
     Path("elsewhere.py").write_text(ELSEWHERE)
     results = json.loads(python(tmp_path, "elsewhere.py"))
 
-    assert {name for name, own in results.items() if "timm" in own} == {"resnet", "distilled"}
-    for name, own in results.items():
+    assert {name for name, result in results.items() if "timm" in result} == {"resnet", "distilled"}
+    for name, result in results.items():
         config = json.loads(Path(f"exports/{name}/config.json").read_text())
-        assert config["label_names"] == own["label_names"] == ["a", "é", "c"]
-        assert config["thresholds"] == own["thresholds"] == [0.5, 0.2, 0.5]
+        assert config["label_names"] == result["label_names"] == ["a", "é", "c"]
+        assert config["thresholds"] == result["thresholds"] == [0.5, 0.2, 0.5]
         assert config["preprocessing"]["mean"] == [0.1, 0.2, 0.3]
-        for scores in filter(None, (own["onnx"], own.get("timm"))):
+        for scores in filter(None, (result["onnx"], result.get("timm"))):
             torch.testing.assert_close(
                 torch.tensor(scores), expected[name][: len(scores)], atol=1e-4, rtol=0
             )
+    for path in ("resnet", "distilled", "distilled/model.onnx", "resnet/model.onnx", "ccd"):
+        network, name = open_network(f"exports/{path}", "cpu"), path.partition("/")[0]
+        scores = network.logits([(network.prepare(picture)[None],)]).sigmoid()
+        torch.testing.assert_close(scores, expected[name][:1], atol=1e-4, rtol=0)
+        assert (network.classes, network.thresholds) == (["a", "é", "c"], [0.5, 0.2, 0.5])
+        assert name != "resnet" or network.refit_obstacle() is None
     Path("exports/ccd/config.json").write_text("{}")
     with pytest.raises(InputError, match=r"config\.json is not as"):
         export("model.ckpt", "exports/ccd")

@@ -27,10 +27,12 @@ _NOT_FOR_SCORING: set[str | int] = {
 }
 # It reads each photo once, and whole, so that its boxes stay where they are.
 _NOT_FOR_DEBIAS: set[str | int] = {"root", "augment", "resize", "keep_unknown", "cache_photos"}
+_DESCRIBE_A_MODEL: set[str | int] = {*vars(ModelOptions())}  # They get a group in the help.
 
 
 def _predict(parser: Parser, args: list[str]) -> None:
-    parser.add_function_arguments(predict, as_group=False)
+    parser.add_function_arguments(predict, as_group=False, skip=_DESCRIBE_A_MODEL)
+    parser.add_class_arguments(ModelOptions)
     options = parser.parse_args(args).as_dict()
     print(f"Wrote {predict(**options):,} photos to {options['out']}.")
 
@@ -48,12 +50,14 @@ def _inspect(parser: Parser, args: list[str]) -> None:
 
 
 def _voc_submission(parser: Parser, args: list[str]) -> None:
-    parser.add_function_arguments(write_voc_submission, as_group=False)
+    parser.add_function_arguments(write_voc_submission, as_group=False, skip=_DESCRIBE_A_MODEL)
+    parser.add_class_arguments(ModelOptions)
     print(f"Wrote {write_voc_submission(**parser.parse_args(args).as_dict())}.")
 
 
 def _audit(parser: Parser, args: list[str]) -> None:
     parser.add_function_arguments(audit_files, as_group=False, skip={"data"})
+    parser.add_class_arguments(ModelOptions)
     options = _parse_with_data(parser, args)
     print(audit_files(**options))
     print(f"\nReport: {Path(options['out'], 'report.html')}")
@@ -64,6 +68,7 @@ def _refit(parser: Parser, args: list[str]) -> None:
         refit_checkpoint, as_group=False, skip={"data", *vars(RefitOptions())}
     )
     parser.add_class_arguments(RefitOptions, as_group=False)
+    parser.add_class_arguments(ModelOptions)
     options = _parse_with_data(parser, args)
     print(f"{refit_checkpoint(**options)}\n\nWrote {options['out']}.")
 

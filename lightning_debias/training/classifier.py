@@ -50,7 +50,8 @@ class MultiLabelClassifier(SavedModule):
         pretrained: Whether to download the backbone's weights, or a local file that holds them.
         image_size: Side of the square input. By default the DataModule's, or else the backbone's.
         backbone_args: Further arguments for timm.create_model, such as drop_path_rate.
-        init_from: One of our checkpoints to take weights from. Its classes may differ.
+        init_from: A model to take weights from: one of our checkpoints, a timm or transformers
+            folder or hub name, or a file of the backbone's weights. Its classes may differ.
         frozen_stages: How many of the backbone's stages to freeze, with their BatchNorm
             statistics. The stem is the first; -1 freezes all.
         lr: Peak learning rate.
@@ -111,14 +112,15 @@ class MultiLabelClassifier(SavedModule):
             rank_zero_warn("frozen_stages freezes random weights here. Set it to 0 to train them.")
         self.started_from = specs.plain({"backbone": backbone, "weights": init_from or pretrained})
         # A donor's backbone is built at the size that it had, and resized once it is loaded.
-        donor = Donor(init_from) if init_from else None
-        size = donor.record.preprocessing.image_size if donor else image_size
+        donor = Donor.read(init_from, backbone, backbone_args, image_size) if init_from else None
+        size = donor.preprocessing.image_size if donor else image_size
         pretrained = False if donor else pretrained
         self.backbone = Backbone(backbone, pretrained, size, frozen_stages, backbone_args)
         self.preprocessing = Preprocessing.of(self.backbone)
         if donor:
             donor.give_backbone(self.backbone, backbone)
-            self.preprocessing = replace(donor.record.preprocessing, resize="squash")
+            self.started_from |= {} if donor.is_ours else {"donor_size": size}
+            self.preprocessing = replace(donor.preprocessing, resize="squash")
             self._adopt({} if image_size is None else {"image_size": image_size})
         elif image_size is not None:
             self.preprocessing = replace(self.preprocessing, image_size=image_size)

@@ -94,9 +94,10 @@ class SavedModule(ScoredModule):
         if not weights:
             return {}
         size, args = self.preprocessing.image_size, self.backbone.args
-        if isinstance(weights, str) and weights.endswith(".ckpt"):
-            donor = Donor(weights)
-            backbone = Backbone(name, False, donor.record.preprocessing.image_size, args=args)
+        donor_size = None if file else self.started_from.get("donor_size")  # An outside model's.
+        if isinstance(weights, str) and (donor_size or weights.endswith(".ckpt")):
+            donor = Donor.read(weights, name, args, donor_size)
+            backbone = Backbone(name, False, donor.preprocessing.image_size, args=args)
             donor.give_backbone(backbone, name)
             backbone.resize(size)
         else:

@@ -1,20 +1,21 @@
-"""Score a folder of photos from a checkpoint alone."""
+"""Score a folder of photos from a saved model alone."""
 
 import csv
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_debias.data.photos.decoding import find_photos, load_photo
-from lightning_debias.data.photos.preprocessing import Preprocessing
-from lightning_debias.data.photos.transforms import Transform, build_transform
+from lightning_debias.data.photos.transforms import Transform
 from lightning_debias.errors import InputError, check_at_least
 from lightning_debias.files.outputs import Outputs
 from lightning_debias.files.writing import write_csv
+from lightning_debias.network.loaders import ModelOptions
 from lightning_debias.network.network import Network
 from lightning_debias.runtime.progress import tracked
 from lightning_debias.workflows.opening import open_network
@@ -29,26 +30,29 @@ def predict(
     num_workers: int = 0,
     labels: bool = False,
     overwrite: bool = False,
+    **options: Any,
 ) -> int:
     """Score a folder of photos: a CSV row an image, with a probability for each class.
 
     Photos that cannot be read are named in an error, after all the others have been written.
 
     Args:
-        ckpt_path: A checkpoint. It holds the classes and the preprocessing.
+        ckpt_path: One of our checkpoints, a timm or transformers folder or hub name, a file of
+            weights, or an ONNX file.
         images: The folder, which is searched at every depth.
         out: The CSV file to write.
         batch_size: Photos scored at once.
         device: Such as "cpu" or "cuda:1". By default, the first GPU if there is one.
         num_workers: Processes that decode photos.
-        labels: Add a column with the names of the classes that reach the checkpoint's thresholds.
+        labels: Add a column with the names of the classes that reach the model's thresholds.
         overwrite: Replace a file at out that this command did not write.
+        **options: Those of ``ModelOptions``, for a model that was trained elsewhere.
 
     Returns:
         The number of photos scored.
     """
-    folder = Path(images).expanduser()
-    paths, network = find_photos(folder), open_network(ckpt_path, device)
+    folder, described = Path(images).expanduser(), ModelOptions(**options)
+    paths, network = find_photos(folder), open_network(ckpt_path, device, described)
     if labels and "labels" in network.classes:
         raise InputError("A class is named 'labels', so no other column can be.")
     header, failures = ["image", *["labels"] * labels, *network.classes], list[str]()
@@ -56,7 +60,7 @@ def predict(
         "predict",
         out,
         overwrite,
-        inputs=[ckpt_path, *paths],
+        inputs=[ckpt_path, *paths, *described.given().values()],
         predates_receipts=partial(_has_scores, header),
     )
     cuts = list(zip(network.classes, network.thresholds, strict=True))
@@ -92,7 +96,7 @@ def score_photos(
     """Yield each readable photo's path and logits. ``on_failure`` is told of the others."""
     check_at_least("batch_size", batch_size, 1)
     check_at_least("num_workers", num_workers, 0)
-    photos = _Photos(paths, build_transform(network.preprocessing or Preprocessing()))
+    photos = _Photos(paths, network.prepare)
     loader = DataLoader(photos, batch_size, num_workers=num_workers, collate_fn=list)
 
     def batches() -> Iterator[tuple[Tensor, list[Path]]]:

@@ -2,12 +2,13 @@
 
 import tarfile
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from lightning_debias.data.readers import voc
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.errors import InputError, describe_class_mismatch, some
 from lightning_debias.files.outputs import Outputs
+from lightning_debias.network.loaders import ModelOptions
 from lightning_debias.workflows.opening import open_network
 from lightning_debias.workflows.prediction import score_photos
 
@@ -25,11 +26,12 @@ def write_voc_submission(
     device: str | None = None,
     num_workers: int = 0,
     overwrite: bool = False,
+    **described: Any,
 ) -> Path:
     """Score a VOC split, and write a file for each class and the archive of them all.
 
     Args:
-        ckpt_path: A checkpoint with VOC's classes.
+        ckpt_path: A model with VOC's classes, of any kind that predict takes.
         root: The VOC folder. The split needs its list of ids and its photos, but no labels.
         out: The folder for results/ and results.tar.gz.
         split: The list in ImageSets/Main.
@@ -39,6 +41,7 @@ def write_voc_submission(
         device: Such as "cpu" or "cuda:1". By default, the first GPU if there is one.
         num_workers: Processes that decode photos.
         overwrite: Replace files in out that this command did not write.
+        **described: Those of ``ModelOptions``, for a model that was trained elsewhere.
 
     Returns:
         The archive.
@@ -53,7 +56,7 @@ def write_voc_submission(
         raise InputError(f"{split}.txt lists no photos.")
     if missing := [path for path in paths if not path.is_file()]:
         raise InputError(f"{len(missing):,} {split} photos are missing: {some(missing, 3)}.")
-    network = open_network(ckpt_path, device)
+    network = open_network(ckpt_path, device, ModelOptions(**described))
     classes = list(next(iter(voc.class_lists(release).values()), voc.CLASSES))
     if set(classes) - set(network.classes):
         raise InputError(describe_class_mismatch("VOC", classes, "the checkpoint", network.classes))

@@ -1,14 +1,15 @@
-"""Audit a model for contextual bias: a network and a loader, a checkpoint, or a file of scores."""
+"""Audit a model for contextual bias: a network and a loader, a saved model, or its scores."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any, get_args
 
 import torch
-from torch import nn
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
 
-from lightning_debias.checkpoints.checkpoint import Checkpoint
 from lightning_debias.data import LabelTable, ReadOptions
 from lightning_debias.data.notes import collecting
 from lightning_debias.data.readers import LabelSource
@@ -17,24 +18,26 @@ from lightning_debias.data.score_files import ScoreKind
 from lightning_debias.errors import InputError, check_choice
 from lightning_debias.metrics.thresholds import Thresholds
 from lightning_debias.network.access import BatchKey
+from lightning_debias.network.loaders import ModelOptions, names_a_model
+from lightning_debias.network.loaders.class_map import with_class_map
 from lightning_debias.network.network import Network
 from lightning_debias.report.audit_words import Origin
 from lightning_debias.runtime.modes import left_as_found
-from lightning_debias.workflows.auditing import from_files, from_modules
+from lightning_debias.workflows.auditing import from_arrays, from_files, from_modules
 from lightning_debias.workflows.auditing.result import Audit, audit_outputs
 from lightning_debias.workflows.auditing.search import AuditOptions
-from lightning_debias.workflows.opening import data_of
+from lightning_debias.workflows.opening import SavedModel
 
 __all__ = ["Audit", "AuditOptions", "audit", "audit_files"]
 
 
 def audit(
-    model: nn.Module,
+    model: nn.Module | Tensor | ArrayLike,
     loader: Iterable[Any],
     classes: Sequence[str] | None = None,
     *,
     out: str | Path | None = None,
-    after: nn.Module | None = None,
+    after: nn.Module | Tensor | ArrayLike | None = None,
     inputs: BatchKey = 0,
     targets: BatchKey = 1,
     score_kind: ScoreKind = "logits",
@@ -46,14 +49,16 @@ def audit(
     """Find which classes of any network lean on which contexts.
 
     Args:
-        model: Maps a batch of images to (B, M) scores, on the device where it is.
+        model: Maps a batch of images to (B, M) scores, on the device where it is. Or its (N, M)
+            scores themselves, as an array or a tensor.
         loader: Batches of images that it did not train on, with (B, M) labels of 1, 0 or -1.
+            With scores, their (N, M) labels.
         classes: The M class names. By default, the model's classes attribute.
         out: A folder for report.html, metrics.json and pairs.csv.
-        after: A second model to compare with the first.
+        after: A second model, or its scores, to compare with the first.
         inputs: Where the images are in a batch.
         targets: Where the labels are.
-        score_kind: What the model returns.
+        score_kind: What the model returns. An array that lies within 0 to 1 holds probabilities.
         thresholds: The probability from which a class is reported: one for all, a list, or some by
             name. By default 0.5, or a MultiLabelClassifier's own.
         feature_map: The layer for the activation maps. By default, the last that gives a map.
@@ -64,12 +69,18 @@ def audit(
     check_choice("score_kind", score_kind, get_args(ScoreKind))
     if out is not None:
         audit_outputs(out, overwrite, [options.get("pairs")])
-    models = [model] if after is None else [model, after]
-    names = Network.of(model, classes).classes
-    networks = [Network.of(module, names, thresholds=thresholds) for module in models]
-    networks = [replace(network, score_kind=score_kind) for network in networks]
+    given = [model] if after is None else [model, after]
+    models = [each for each in given if isinstance(each, nn.Module)]
+    if models and len(models) < len(given):
+        raise InputError("model and after must both be networks, or both be scores.")
     with left_as_found(*models):
-        case = from_modules.assemble(networks, loader, (inputs, targets), feature_map)
+        if models:
+            names = Network.of(models[0], classes).classes
+            networks = [Network.of(module, names, thresholds=thresholds) for module in models]
+            networks = [replace(network, score_kind=score_kind) for network in networks]
+            case = from_modules.assemble(networks, loader, (inputs, targets), feature_map)
+        else:
+            case = from_arrays.assemble(given, loader, classes, score_kind, thresholds)
         result = Audit.of(case, settings, Origin())
     if out is not None:
         result.save(out, overwrite)
@@ -90,55 +101,67 @@ def audit_files(
     overwrite: bool = False,
     **options: Any,
 ) -> Audit:
-    """Audit a checkpoint on its data, or any model from a file of its scores.
+    """Audit a saved model on labelled photos, or any model from a file of its scores.
 
     Args:
         out: The folder for report.html, metrics.json and pairs.csv.
-        ckpt_path: One of our checkpoints.
+        ckpt_path: One of our checkpoints, a timm or transformers folder or hub name, a file of
+            weights, or an ONNX file.
         scores: Or a CSV file with a column of photo names and a column for each class.
         labels: The labels' folder or file. For a checkpoint, by default, its run's.
-        split: The split to audit on. By default a checkpoint's validation images, or whichever
-            photos a file scores.
-        after: A second checkpoint or score file to compare with the first.
+        split: The split to audit on. By default the validation images, or whichever photos a file
+            scores.
+        after: A second model or score file to compare with the first.
         score_kind: What a score file holds.
         thresholds: The probability from which a class is reported: one for all, a list, or some by
             name. By default 0.5, or a checkpoint's own.
         device: Such as "cpu" or "cuda:1". By default, the first GPU if there is one.
         data: Settings of the DataModule that differ from the checkpoint's.
         overwrite: Replace files in out that this command did not write.
-        **options: Those of ``AuditOptions``.
+        **options: Those of ``AuditOptions``, and of ``ModelOptions``.
     """
+    described = ModelOptions.take(options)
     settings, folder = AuditOptions(**options), Path(out).expanduser()
     check_choice("score_kind", score_kind, get_args(ScoreKind))
     if (ckpt_path is None) == (scores is None):
         raise InputError("Give --ckpt_path, or else --scores and --labels.")
     data = (data or {}) | ({"root": labels} if labels else {})
     files = [Path(file).expanduser() for file in (ckpt_path or scores, after) if file]
-    audit_outputs(folder, overwrite, [*files, data.get("root"), options.get("pairs")])
+    inputs = [*files, data.get("root"), options.get("pairs"), *described.given().values()]
+    audit_outputs(folder, overwrite, inputs)
+    is_model = [bool(ckpt_path), *map(names_a_model, files[1:])]
+    if described.given() and not any(is_model):
+        raise InputError(f"--{next(iter(described.given()))} describes a model, not --scores.")
     loading = {
         "batch_size": data.get("batch_size", 32),
         "num_workers": data.get("num_workers") or 0,
     }
     split = split and split_name(split)
     named = {"ckpt_path": ckpt_path, "scores": scores, "split": split}
+    named |= described.flags()
     named |= {"score_kind": score_kind} if score_kind == "logits" else {}
     named |= {"labels" if scores and k == "root" else f"data.{k}": v for k, v in data.items()}
     origin = Origin(flags=[(k, str(v)) for k, v in named.items() if v is not None])
     with collecting() as notes:
+        unmapped = replace(described, class_map=None)
+        models = {
+            file: SavedModel.open(file, device, unmapped) for file in compress(files, is_model)
+        }
         if ckpt_path:
-            checkpoint = Checkpoint.read(ckpt_path)
-            source, split, table = _labels_of_run(checkpoint, data, split)
-            if (config := files[0].parent.parent / "config.yaml").is_file():
+            source, split, table = _labels_of_model(models[files[0]], data, split)
+            checkpoint, config = models[files[0]].checkpoint, files[0].parent.parent / "config.yaml"
+            if checkpoint and config.is_file():
                 origin = origin._replace(config=str(config), methods=list(checkpoint.callbacks))
             del checkpoint
         else:
             source, table = _labels(data, split)
         read = [
-            from_files.from_checkpoint(file, table, device, **loading)
-            if file.suffix in (".ckpt", ".pt", ".pth") or (ckpt_path and file == files[0])
+            from_files.from_model(file, _mapped(models, file, described, table), table, **loading)
+            if file in models
             else from_files.from_score_file(file, table, score_kind)
             for file in files
         ]
+        del models
         network = read[0].network
         origin = origin._replace(can_refit=bool(network and not network.refit_obstacle()))
         case = from_files.assemble(source, split, table, read, thresholds)
@@ -156,10 +179,25 @@ def _labels(data: dict[str, Any], split: str | None) -> tuple[LabelSource, Label
     return source, source.read(split) if split else source.read_all()
 
 
-def _labels_of_run(
-    checkpoint: Checkpoint, data: dict[str, Any], split: str | None
+def _mapped(
+    models: dict[Path, SavedModel], file: Path, options: ModelOptions, table: LabelTable
+) -> SavedModel:
+    """Apply the class map. Of two models, one may have the labels' classes already."""
+    saved = models[file]
+    is_exempt = len(models) > 1 and set(saved.network.classes) <= set(table.classes)
+    if options.class_map is None or is_exempt:
+        return saved
+    return replace(saved, network=with_class_map(saved.network, options.class_map))
+
+
+def _labels_of_model(
+    saved: SavedModel, data: dict[str, Any], split: str | None
 ) -> tuple[LabelSource, str, LabelTable]:
-    module = data_of(checkpoint, {**data, **({"test_split": split} if split else {})})
+    if not (saved.checkpoint or split or data.keys() & {"val_split", "val_fraction"}):
+        # A model from elsewhere held none of these photos out, so it gets a whole split.
+        splits = saved.data(data).source.splits
+        split = next((name for name in ("val", "test") if name in splits), splits[0])
+    module = saved.data({**data, **({"test_split": split} if split else {})})
     source = module.source
     assert isinstance(source, LabelSource)
     role = "test" if split or source.splits == ["test"] else "val"

@@ -1,8 +1,8 @@
-"""Assemble an audit's case from checkpoints or score files, and labels."""
+"""Assemble an audit's case from saved models or score files, and labels."""
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,27 +13,25 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from lightning_debias.checkpoints.checkpoint import Checkpoint
 from lightning_debias.data import LabelTable
 from lightning_debias.data.notes import announce, collecting
 from lightning_debias.data.photos.decoding import UnreadablePhotoError, load_photo
-from lightning_debias.data.photos.transforms import build_transform
 from lightning_debias.data.readers import LabelSource
 from lightning_debias.data.readers.base import collector_paused
 from lightning_debias.data.readers.coco_json import parse_coco
 from lightning_debias.data.regions import Regions
 from lightning_debias.data.score_files import ScoreKind, match_photos, read_scores
-from lightning_debias.errors import InputError
+from lightning_debias.errors import InputError, some
 from lightning_debias.metrics.thresholds import DEFAULT_THRESHOLD, Thresholds, checked_thresholds
 from lightning_debias.network.network import Network
 from lightning_debias.report.pictures import as_picture
 from lightning_debias.workflows.auditing.case import Case, Outlines, Scored, Viewer
-from lightning_debias.workflows.opening import data_of, open_network
+from lightning_debias.workflows.opening import SavedModel
 
 
 @dataclass(frozen=True)
 class Scores:
-    """A checkpoint's or a file's scores, before they are cut to what all models share.
+    """A model's or a file's scores, before they are cut to what all models share.
 
     Attributes:
         file: Where they are from.
@@ -63,14 +61,18 @@ def from_score_file(file: Path, table: LabelTable, kind: ScoreKind) -> Scores:
     return Scores(file, rows, read.classes, read.logits, (photos, read.other_columns))
 
 
-def from_checkpoint(file: Path, table: LabelTable, device: str | None, **loading: Any) -> Scores:
+def from_model(file: Path, saved: SavedModel, table: LabelTable, **loading: Any) -> Scores:
     """Score the labels' photos."""
-    checkpoint, trained_on = Checkpoint.read(file), frozenset[Path]()
-    network = open_network(checkpoint, device)
-    logits = network.logits(network.loader(table, **loading))
-    with suppress(InputError), collecting():
-        trained_on = frozenset(data_of(checkpoint, {"skip_unreadable": False}).table("train").paths)
+    network, trained_on = saved.network, frozenset[Path]()
     strangers = [name for name in network.classes if name not in table.classes]
+    if strangers == network.classes:
+        raise InputError(
+            f"{network.name} ({some(strangers, 3)}) and the labels ({some(table.classes, 3)}) have "
+            "no classes in common. Say which is which with --class_map."
+        )
+    logits = network.logits(network.loader(table, **loading))
+    with suppress(InputError), collecting():  # Only our checkpoints say where their data is.
+        trained_on = frozenset(saved.data({"skip_unreadable": False}).table("train").paths)
     rows = {row: row for row in range(len(table))}
     return Scores(file, rows, network.classes, logits, ([], strangers), network, trained_on)
 
@@ -114,7 +116,7 @@ def assemble(
     if "train" in source.splits:
         with suppress(InputError):  # An audit does not need the training labels.
             train = source.read("train").with_classes(table.classes)
-    if train and len(source.splits) > 1 and scores[0].network is None and paths & set(train.paths):
+    if train and len(source.splits) > 1 and not scores[0].trained_on and paths & set(train.paths):
         announce("Some photos are from the train split. A model's faults are smaller on those.")
     for read in scores:
         if seen := len(paths & read.trained_on):
@@ -153,8 +155,7 @@ def _scored(read: Scores, rows: list[int], table: LabelTable, given: Thresholds 
     thresholds = [[*stated, DEFAULT_THRESHOLD][column] for column in columns]
     if model is None or model.preprocessing is None:
         return Scored(read.file.name, logits, thresholds)
-    prepare = build_transform(model.preprocessing)
-    frame = build_transform(replace(model.preprocessing, mean=(0, 0, 0), std=(1, 1, 1)))
+    prepare, frame = model.prepare, model.frame
 
     def maps(rows: Sequence[int], name: str) -> dict[str, Tensor]:
         images = torch.stack([prepare(load_photo(table.paths[row])) for row in rows])

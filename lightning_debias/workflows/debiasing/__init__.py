@@ -21,7 +21,7 @@ from lightning_debias.runtime.notes import announce
 from lightning_debias.training.classifier import MultiLabelClassifier
 from lightning_debias.training.loading import checkpoint_of
 from lightning_debias.workflows.auditing import Audit, AuditOptions
-from lightning_debias.workflows.auditing.from_files import from_checkpoint
+from lightning_debias.workflows.auditing.from_files import from_model
 from lightning_debias.workflows.auditing.result import FILES
 from lightning_debias.workflows.debiasing.candidates import HEADS, SHARPNESS, Contest
 from lightning_debias.workflows.debiasing.features import FeatureStore
@@ -102,8 +102,8 @@ def debias(
     index_pairs(given, module.classes)
     loading = (module.batch_size, default_workers(module.num_workers))
     earlier = (
-        from_checkpoint(Path(ckpt_path), plan.table.select(plan.reported), device)
-        if rival
+        from_model(Path(ckpt_path), rival, plan.table.select(plan.reported))
+        if ckpt_path and rival
         else None
     )
 

@@ -4,10 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from lightning_debias.bias.pairs import PairSource
-from lightning_debias.checkpoints.checkpoint import Checkpoint
+from lightning_debias.errors import InputError, describe_class_mismatch
 from lightning_debias.files.outputs import Outputs
 from lightning_debias.metrics.thresholds import Thresholds
-from lightning_debias.workflows.opening import data_of, open_network
+from lightning_debias.network.loaders import ModelOptions
+from lightning_debias.workflows.opening import SavedModel
 from lightning_debias.workflows.refitting.choice import RefitOptions
 from lightning_debias.workflows.refitting.in_place import refit_network
 from lightning_debias.workflows.refitting.result import Refit
@@ -23,11 +24,12 @@ def refit_checkpoint(
     overwrite: bool = False,
     **options: Any,
 ) -> Refit:
-    """Copy a checkpoint with its last layer refitted on its training and validation images.
+    """Copy a saved model with its last layer refitted on its training and validation images.
 
     Args:
-        ckpt_path: A checkpoint with a linear or a local head.
-        out: The new checkpoint. If nothing helps, it is an unchanged copy.
+        ckpt_path: A checkpoint with a linear or a local head, or any other model that predict
+            takes, if it ends in a linear layer.
+        out: The new file or folder, of the same kind. If nothing helps, its weights are unchanged.
         pairs: (biased, context) names, a CSV file or a preset. By default the checkpoint's, or else
             those that an audit of the validation images finds.
         thresholds: At which to count precision, recall and false alarms. By default, the
@@ -35,19 +37,36 @@ def refit_checkpoint(
         device: Such as "cpu" or "cuda:1". By default, the first GPU if there is one.
         data: Settings of the DataModule that differ from the checkpoint's.
         overwrite: Replace a file at out that this command did not write.
-        **options: Those of ``RefitOptions``.
+        **options: Those of ``RefitOptions``, and of ``ModelOptions``.
     """
-    checkpoint, aim = Checkpoint.read(ckpt_path), RefitOptions(**options)
-    outputs = Outputs.file("refit", out, overwrite, inputs=[ckpt_path, pairs, aim.rewind])
-    network = open_network(checkpoint, device).with_thresholds(thresholds)
-    module = data_of(checkpoint, data or {}, skewed=True)
+    described = ModelOptions.take(options)
+    aim, saved = RefitOptions(**options), SavedModel.open(ckpt_path, device, described)
+    network, checkpoint = saved.network.with_thresholds(thresholds), saved.checkpoint
+    if obstacle := network.refit_obstacle():
+        raise InputError(obstacle)
+    files = network.saver.files if network.saver else ()
+    inputs = [ckpt_path, *(Path(ckpt_path, file) for file in files), pairs, aim.rewind]
+    inputs += described.given().values()
+    outputs = (
+        Outputs("refit", Path(out).expanduser(), files, overwrite, inputs)
+        if files
+        else Outputs.file("refit", out, overwrite, inputs=inputs)
+    )
+    module = saved.data(data or {}, skewed=True)
+    if not set(module.classes) & set(network.classes):
+        raise InputError(
+            describe_class_mismatch(network.name, network.classes, "the data", module.classes)
+            + " Give the model's under the data's names, as --classes."
+        )
     module.setup("fit")
-    train, val = (module.table_dataloader(module.table(role)) for role in ("train", "val"))
+    train, val = (saved.loader(module, role) for role in ("train", "val"))
     result = refit_network(network, train, val, pairs or network.pairs or None, aim)
-    if result.changed:
+    if checkpoint and result.changed:
         state = network.module.state_dict()
         new = {k: v.cpu() for k, v in state.items() if result.rewind or k.startswith("head.")}
         checkpoint = checkpoint.changed(new, pairs=result.pairs, scores={})
+    writer = checkpoint or network.saver
+    assert writer is not None
     with outputs.drafting() as draft:
-        checkpoint.write(draft / outputs.names[0])
+        writer.write(draft if files else draft / outputs.names[0])
     return result
