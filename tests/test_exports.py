@@ -83,6 +83,13 @@ def test_label_studios_short_export_with_boxes(tmp_path):
     assert contents(read_labels(export(tmp_path, record))) == {"a": {"elk", "ox"}}
 
 
+def test_a_table_beside_a_project_comes_first(tmp_path):
+    export(tmp_path, task("a.jpg", [result("choices", "ox")]))
+    put(tmp_path / "labels.csv", "image,labels\na.jpg,elk")
+    assert read_labels(tmp_path).classes == ["elk"]
+    assert read_labels(tmp_path, format="label_studio").classes == ["ox"]
+
+
 def test_cvat_for_video_is_refused(tmp_path):
     put(tmp_path / "annotations.xml", '<annotations><track label="ox"/></annotations>')
     with pytest.raises(InputError, match="CVAT for images"):

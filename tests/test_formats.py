@@ -139,7 +139,7 @@ def test_a_class_is_difficult_only_if_all_its_objects_are(difficult, value, tmp_
     text = "".join(
         f"<object><name>{n}</name><difficult>{d}</difficult></object>" for n, d in objects
     )
-    put(tmp_path / "a.xml", f"<annotation><filename>old.png</filename>{text}</annotation>")
+    put(tmp_path / "a.XML", f"<annotation><filename>old.png</filename>{text}</annotation>")
     table = read_labels(tmp_path, difficult=difficult)
     assert (table.paths, table.targets.tolist()) == ([tmp_path / "a.png"], [[value, 1]])
 

@@ -233,6 +233,7 @@ def test_a_verified_label_outranks_a_confidence(options, columns, tmp_path):
     [
         ("split", ["2", "0.0", "1", "0"], {"test": 1, "train": 2, "val": 1}),
         ("split", ["1", "0", "1", "1"], {"1": 3, "0": 1}),
+        ("split", ["train.", "\uff56\uff41\uff4c", "Train"], {"train": 2, "val": 1}),
         ("fold", ["2", "0", "1", "0"], {"train": 4}),
         (
             "train,valid,Test",
@@ -248,7 +249,21 @@ def test_columns_that_state_the_split(header, cells, splits, tmp_path):
     summary = inspect(put(tmp_path / "labels.csv", [f"image,a,b,{header}", *rows]))
     assert summary["classes"] == ["a", "b"]
     assert {name: part["photos"] for name, part in summary["splits"].items()} == splits
-    assert ("split" in " ".join(summary["notes"])) == (header != "fold")
+    assert ("split" in " ".join(summary["notes"])) == (header != "fold" and "Train" not in cells)
+
+
+@pytest.mark.parametrize(
+    ("text", "option"),
+    [
+        ("image,a / 1,1", {"separator": "|"}),
+        ("image,labels / 1,a", {"min_confidence": 0.5}),
+        ("image,labels / 1,a", {"blank": "unknown"}),
+        ("image,labels / 1,a", {"minus_one": "absent"}),
+    ],
+)
+def test_an_option_for_the_other_kind_of_table(text, option, tmp_path):
+    with pytest.raises(InputError, match=next(iter(option))):
+        read(text, tmp_path, **option)
 
 
 def test_a_numbered_split_answers_to_its_number(tmp_path):

@@ -22,6 +22,7 @@ from lightning_debias.data.readers.sheets.headers import is_bookkeeping, plain
 from lightning_debias.data.readers.sheets.roles import image_column
 from lightning_debias.data.readers.split_names import folder_split
 from lightning_debias.errors import InputError, some
+from lightning_debias.files.names import name_key
 from lightning_debias.files.writing import unescape
 
 ScoreKind = Literal["probabilities", "logits"]
@@ -135,8 +136,8 @@ def _match(
 
 def _class_columns(header: list[str], classes: Sequence[str]) -> dict[str, int]:
     exact = {name: place for place, name in enumerate(header)}
-    loose = {name.casefold(): place for name, place in exact.items() if name not in classes}
-    found = {name: exact.get(name, loose.pop(name.casefold(), None)) for name in classes}
+    loose = {name_key(name): place for name, place in exact.items() if name not in classes}
+    found = {name: exact.get(name, loose.pop(name_key(name), None)) for name in classes}
     return {name: place for name, place in found.items() if place is not None}
 
 

@@ -38,8 +38,6 @@ from lightning_debias.runtime.notes import announce
 from lightning_debias.runtime.progress import tracked
 
 _READERS: dict[Format, Callable[[Path, ReadOptions], Found | None]] = {
-    "label_studio": label_studio.find,
-    "cvat": cvat.find,
     "coco_maps": coco_maps.find,
     "coco": coco.find,
     "voc": voc.find,
@@ -50,7 +48,11 @@ _READERS: dict[Format, Callable[[Path, ReadOptions], Found | None]] = {
     "unrel": unrel.find,
     "yolo": yolo.find,
     "table": sheets.find,
+    "label_studio": label_studio.find,
+    "cvat": cvat.find,
 }
+# A folder is read as a tool's project only if it has no other labels, which were made from that.
+_PROJECTS: tuple[Format, ...] = ("label_studio", "cvat")
 # The maps' reader joins them to the JSON. AwA has a classes.txt, and a matrix like YOLO's polygons.
 _COVERED_BY: dict[Format, Format] = {"coco": "coco_maps", "yolo": "awa"}
 _ONE_OF_SEVERAL = ("list_attr_img.txt", "predicate-matrix-binary.txt", "classes.txt", "obj.names")
@@ -164,8 +166,9 @@ def _recognise(path: Path, options: ReadOptions) -> tuple[Format, Found]:
     elif path.is_file() and path.parent.match(voc.LISTS):
         path = path.parents[2]
     matches: dict[Format, Found] = {}
-    for name in [options.format] if options.format else _READERS:
-        if _COVERED_BY.get(name) in matches or (matches and path.is_file()):
+    order = dict.fromkeys([*(_PROJECTS if path.is_file() else ()), *_READERS])
+    for name in [options.format] if options.format else order:
+        if _COVERED_BY.get(name) in matches or (matches and (path.is_file() or name in _PROJECTS)):
             continue
         if name == "table" and matches:
             if path.is_dir() and (tables := sheets.label_files(path)):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lightning_debias.errors import InputError, some
+from lightning_debias.files.names import name_key, tidy_name
 from lightning_debias.runtime.notes import announce
 
 _SPLIT_WORDS = {
@@ -19,7 +20,7 @@ NUMBERED_SPLITS = {"0": "train", "1": "val", "2": "test"}
 
 def split_name(word: str) -> str:
     """Return our name for a split, such as "val" for "Validation". Other words stay."""
-    return SPLIT_NAMES.get(word.casefold(), word)
+    return SPLIT_NAMES.get(name_key(word), tidy_name(word))
 
 
 def path_splits(path: Path) -> set[str]:

@@ -20,6 +20,7 @@ from lightning_debias.files.text import read_text
 from lightning_debias.runtime.notes import announce
 from lightning_debias.runtime.progress import tracked
 
+_XML = "*.[xX][mM][lL]"
 _FOLDERS = ("Annotations", "annotations", "labels")
 _SPLIT_PLACES = ("*", *(f"*/{name}" for name in _FOLDERS), *(f"{name}/*" for name in _FOLDERS))
 
@@ -38,14 +39,14 @@ def find(path: Path, options: ReadOptions) -> Found | None:
             f for f in named if folder_split(f) or folder_split(f.parent)
         )
         if (split := folder_split(folder) or folder_split(folder.parent))
-        and (files := _annotations(folder, "*.xml"))
+        and (files := _annotations(folder, _XML))
     }
     if splits and not folder_split(release):
         found = Found.united({s: partial(_read, *part, options, s) for s, part in splits.items()})
         boxes = {s: partial(voc_boxes, files, options) for s, (_, files) in splits.items()}
         return replace(found, boxes=boxes)
     for name in (*_FOLDERS, ""):
-        if files := _annotations(release / name, "**/*.xml" if name else "*.xml"):
+        if files := _annotations(release / name, f"**/{_XML}" if name else _XML):
             return _listed(release / name, files, options)
     return None
 
@@ -80,7 +81,7 @@ def _listed(folder: Path, files: list[Path], options: ReadOptions) -> Found:
 
 
 def _stem(file: Path, folder: Path) -> str:
-    return file.relative_to(folder).as_posix().removesuffix(".xml")
+    return file.relative_to(folder).with_suffix("").as_posix()
 
 
 def _read(folder: Path, files: list[Path], options: ReadOptions, split: str) -> LabelTable:

@@ -60,9 +60,11 @@ def read_lists(
     bare = {cell: tidy_name(unescape(cell)) for cell in distinct if cell not in lists}
     separator = options.separator or _separator(list(bare.values()), hint)
     lists |= {cell: _split(text, separator) for cell, text in bare.items()}
-    if hint != "objects" and (vectors := _as_vectors(lists.values())) is not None:
+    if hint != "objects" and (vectors := _as_vectors(lists.values(), options)) is not None:
         row_of = {cell: row for row, cell in enumerate(lists)}
         return list(map(str, range(vectors.shape[1]))), vectors[[row_of[cell] for cell in cells]]
+    if options.minus_one:
+        raise InputError("minus_one is given, but the labels are lists of names, not marks.")
 
     name_of = _spellings(lists)
     for item in _without_meaning(lists, name_of, options):
@@ -135,17 +137,18 @@ def _spaces(cells: list[str], hint: Hint) -> str:
     raise InputError(f"Is {example!r} one label or several? The file does not show. {_OPTION}")
 
 
-def _as_vectors(lists: Collection[list[str]]) -> Targets | None:
+def _as_vectors(lists: Collection[list[str]], options: ReadOptions) -> Targets | None:
     """Return the labels if each list has a 0 or 1 for every class, rather than class ids."""
     lengths = {len(items) for items in lists}
     values = {item for items in lists for item in items}
     if len(lengths) > 1 or max(lengths, default=0) < 2 or not values <= {"0", "1", "-1"}:
         return None
     announce("Each list is read as a mark for every class, and the classes are named by position.")
+    minus_one = options.minus_one or ("unknown" if "0" in values else "absent")
     if "-1" in values:
-        announce(f"-1 is read as {'unknown' if '0' in values else 'absent'}.")
+        announce(f"-1 is read as {minus_one}. --data.minus_one changes that.")
     vectors = np.array([list(map(int, items)) for items in lists], np.int8)
-    return vectors if "0" in values else vectors.clip(min=0)
+    return vectors if minus_one == "unknown" else vectors.clip(min=0)
 
 
 def _without_meaning(lists: Lists, name_of: dict[str, str], options: ReadOptions) -> set[str]:

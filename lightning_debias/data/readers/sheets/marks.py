@@ -56,9 +56,10 @@ def read_marks(columns: Columns, labels: list[str], options: ReadOptions) -> Mar
             continue
         announce(f"A row's label counts only where {name!r} says that it is present.")
         return Marks(np.array([ranks[cell] for cell in cells], np.int8), unlisted)
-    if options.min_confidence is not None:
-        raise InputError("min_confidence is given, but no column of numbers is headed confidence.")
-    return Marks(np.full(len(columns[labels[0]]), _PRESENT, np.int8), unlisted)
+    if options.min_confidence is not None or options.blank == "unknown":
+        option = "blank" if options.min_confidence is None else "min_confidence"
+        raise InputError(f"{option} is given, but these lists have no column such as confidence.")
+    return Marks(np.full(len(columns[labels[0]]), _PRESENT, np.int8))
 
 
 def _confidences(name: str, cells: list[str], options: ReadOptions) -> dict[str, int] | None:

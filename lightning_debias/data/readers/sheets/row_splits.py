@@ -97,5 +97,5 @@ def _states_splits(name: str, cells: list[str]) -> bool:
         return True
     if plain(name) in headers.SPLIT_FLAGS:
         return flag_share(cells) == 1 or plain(name).startswith("is")
-    words = {cell.casefold() for cell in set(cells)} - {""}
-    return bool(words) and words <= SPLIT_NAMES.keys() and plain(name) not in headers.LABELS
+    are_splits = any(cells) and all(split_name(cell) in SPLIT_NAMES for cell in set(cells) - {""})
+    return are_splits and plain(name) not in headers.LABELS
