@@ -26,7 +26,7 @@ from torch.utils.data import DataLoader
 
 from lightning_debias.data import read_labels
 from lightning_debias.data.dataset import PhotoDataset
-from lightning_debias.data.notes import collecting
+from lightning_debias.runtime.notes import collecting
 
 
 def megabytes(file: str, field: str) -> float:

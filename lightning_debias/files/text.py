@@ -70,8 +70,8 @@ def read_text(path: Path) -> str:
     text, used = decoded.unicode_markup or "", decoded.original_encoding or expected
     if decoded.contains_replacement_characters or "\0" in text:
         raise InputError(f"{path} is not text in {expected}. If it is text, {decoding.remedy}.")
-    kind = path.with_stem("*")
-    if used != expected and not used.startswith("utf") and kind not in decoding.noted:
+    is_surprise = used != expected and not used.startswith("utf")
+    if is_surprise and (kind := path.with_stem("*")) not in decoding.noted:
         decoding.noted.add(kind)
         word = re.search(r"[a-zA-Z]{0,12}[^\0-\x7f][^\0-@|]{0,12}", text)
         announce(

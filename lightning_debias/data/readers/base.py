@@ -24,6 +24,7 @@ Box = tuple[str, float, float, float, float]
 """A class's name, then left, top, right and bottom as fractions of the upright photo."""
 ReadBoxes = Callable[[Sequence[Path]], Iterable[list[Box]]]
 
+_HIDDEN = (".", "~$", "__MACOSX")
 MAX_LABELS = 2_000_000_000
 """The most photos times classes in one table."""
 
@@ -94,14 +95,11 @@ def find_files(folder: Path, *patterns: str) -> list[Path]:
             found.update(file for file in walk_files(folder) if fnmatch(file.name, pattern[3:]))
         else:
             found.update(folder.glob(pattern))
-    homes = set(distinct_folders(sorted({file.parent for file in found})))
-    return sorted(
-        file
-        for file in found
-        if not any(p.startswith((".", "~$", "__MACOSX")) for p in file.relative_to(folder).parts)
-        and file.parent in homes
-        and file.is_file()
-    )
+    depth = len(folder.parts)
+    shown = [f for f in found if not any(part.startswith(_HIDDEN) for part in f.parts[depth:])]
+    files = sorted(filter(Path.is_file, shown))
+    homes = {home.parts for home in distinct_folders(dict.fromkeys(f.parent for f in files))}
+    return [file for file in files if file.parts[:-1] in homes]
 
 
 def file_start(file: Path) -> bytes:

@@ -80,7 +80,7 @@ def read_lists(
 def _split(cell: str, separator: str) -> list[str]:
     if separator == "none":
         return [cell]
-    if separator in _MARKS:
+    if separator in _MARKS and not cell.isascii():
         return re.split(f"[{_MARKS[separator]}]", cell)
     return cell.split(None if separator in ("space", " ") else separator)
 
