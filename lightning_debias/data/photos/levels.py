@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
 from numpy.typing import NDArray
-from PIL import Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 Levels = NDArray[np.float32]
 PixelRange = tuple[float, float]
@@ -44,7 +44,9 @@ def deep_grey(image: Image.Image) -> DeepPhoto:
 
 def is_deep_colour(file: ImageFile.ImageFile) -> bool:
     """Whether a file that is not yet loaded holds 16-bit RGB, of which Pillow keeps 8 bits."""
-    return file.mode == "RGB" and ";16" in str(file.tile[:1]) and file.format in ("PNG", "TIFF")
+    is_planar = getattr(file, "tag_v2", {}).get(ExifTags.Base.PlanarConfiguration) == 2
+    is_rgb = file.mode == "RGB" and file.format in ("PNG", "TIFF") and not is_planar
+    return is_rgb and ";16" in str(file.tile[:1])
 
 
 def deep_colour(path: Path, high_bytes: Image.Image) -> DeepPhoto:
