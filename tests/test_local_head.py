@@ -6,12 +6,15 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from sklearn.metrics import average_precision_score
 from torch import nn
 
-from lightning_debias import InputError, LocalHead, load_model, refit
-from lightning_debias.callbacks import ContextOffset, FeatureSplit, WeightedLoss
+from lightning_debias import InputError, LinearHead, LocalHead, load_model, refit
+from lightning_debias.callbacks import BoxSupervision, ContextOffset, FeatureSplit, WeightedLoss
 from lightning_debias.callbacks.box_supervision import box_loss
+from lightning_debias.data.photos.preprocessing import Preprocessing
+from lightning_debias.data.photos.transforms import build_transform
 from lightning_debias.network.saliency import evidence_maps
 from tests.helpers import logits_of, make_data, make_model, make_trainer, save
 from tests.test_backbones import families
@@ -130,3 +133,42 @@ def test_refit_takes_the_context_out_of_the_biased_row():
     assert result.after["exclusive_AP"] == pytest.approx(score(), abs=2e-3)
     assert not result.setting.is_plain
     assert model[0].weight[1].tolist() == [0, 3]
+
+
+@pytest.mark.parametrize("augment", ["flip", "random_crop", "random_resized_crop"])
+def test_boxes_follow_the_photo(augment):
+    photo = Image.new("RGB", (120, 80))
+    photo.paste("white", (12, 20, 60, 48))
+    transform = build_transform(Preprocessing(64, mean=(0, 0, 0), std=(1, 1, 1)), augment)
+    for seed in range(12):
+        torch.manual_seed(seed)
+        image, (edges,) = transform.with_boxes(photo, torch.tensor([[0.1, 0.25, 0.5, 0.6]]))
+        torch.manual_seed(seed)
+        assert image.equal(transform(photo))
+        left, top, right, bottom = (64 * edges).round().int()
+        expected = torch.zeros(64, 64)
+        expected[top:bottom, left:right] = 1
+        assert (image[0] - expected).abs().mean() < 0.03
+
+
+def test_boxes_teach_the_head_where_a_class_is(scenes):
+    data, losses = make_data(scenes, image_size=96, augment="none"), []
+    for weight in (0, 5):
+        torch.manual_seed(0)
+        model = make_model("test_convnext", head=LocalHead)
+        make_trainer(callbacks=BoxSupervision(weight)).fit(model, data)
+        images, targets, boxes = map(torch.cat, zip(*data.train_dataloader(), strict=True))
+        maps = model.head.patch_logits(model.backbone.as_map(model.backbone(images)[1]))
+        losses.append(box_loss(maps, boxes, targets))
+    assert (boxes[..., 0] >= 0).sum() == targets.sum()
+    assert losses[1] < 0.9 * losses[0]
+
+
+@pytest.mark.parametrize(
+    ("head", "augment", "message"),
+    [(LinearHead, "flip", "needs a LocalHead"), (LocalHead, "cutout_randaugment", "RandAugment")],
+)
+def test_what_boxes_cannot_serve_is_refused(head, augment, message, scenes):
+    trainer = make_trainer(callbacks=BoxSupervision())
+    with pytest.raises(InputError, match=message):
+        trainer.fit(make_model(head=head), make_data(scenes, augment=augment))

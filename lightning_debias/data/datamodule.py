@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_debias.bias.pairs import index_pairs, named_pairs
+from lightning_debias.data.boxes import Boxes
 from lightning_debias.data.checks import missing_photos, overlaps
 from lightning_debias.data.dataset import DrawSampler, Load, PhotoDataset, Withholding
 from lightning_debias.data.photos.cache import PhotoCache
@@ -20,6 +21,7 @@ from lightning_debias.data.photos.decoding import load_photo
 from lightning_debias.data.photos.preprocessing import Preprocessing, Resize
 from lightning_debias.data.photos.transforms import CROPPING_AUGMENTS, Augment, build_transform
 from lightning_debias.data.readers import LabelSource
+from lightning_debias.data.readers.base import Box
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.scenes import write_scenes
 from lightning_debias.data.skew import Skew
@@ -29,7 +31,7 @@ from lightning_debias.data.table import LabelTable
 from lightning_debias.data.values import builtin
 from lightning_debias.errors import InputError, check_at_least, check_choice, some, suggest
 
-Loader = DataLoader[tuple[Tensor, Tensor]]
+Loader = DataLoader[tuple[Tensor, ...]]
 _ROLES = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",)}
 
 
@@ -151,6 +153,7 @@ class MultiLabelDataModule(LightningDataModule):
         if isinstance(source, LabelSource):
             self._settings |= {"root": str(source.path), **asdict(splitting), **asdict(options)}
         self._first_epoch = 0
+        self._boxes: Boxes | None = None
 
     @property
     def _module(self) -> nn.Module | None:
@@ -178,11 +181,25 @@ class MultiLabelDataModule(LightningDataModule):
         """Return each class's frequency in the training labels."""
         return self.table("train").prior()
 
+    def training_boxes(self) -> Mapping[Path, Sequence[Box]] | None:
+        """Return the boxes in each photo of the training split, if its labels have any."""
+        source = self.source
+        return source.boxes(self.split_of("train")) if isinstance(source, LabelSource) else None
+
+    def serve_boxes(self) -> None:
+        """Add (B, K, 5) boxes to the training batches of this fit, as ``BoxSupervision`` asks."""
+        if self.augment == "cutout_randaugment":
+            raise InputError("Boxes cannot follow RandAugment. Choose another augment.")
+        if not (found := self.training_boxes()):
+            raise InputError(f"The training labels of {self.source.path} have no boxes.")
+        self._boxes = Boxes(self.table("train"), found)
+
     def setup(self, stage: str) -> None:
         """Agree on classes and preprocessing with the model, and check that the photos exist."""
         # This runs before the callbacks' setup, where weight averaging copies the model.
         if stage == "fit":
             self.withholding.clear()
+            self._boxes = None
         if use_data := getattr(self._module, "use_data", None):
             use_data(self.classes, self.preprocessing_choices)
         labelled = self._plan.labelled_classes
@@ -206,6 +223,7 @@ class MultiLabelDataModule(LightningDataModule):
     def train_dataloader(self) -> Loader:
         """Return the shuffled, augmented training photos."""
         dataset = self._dataset("train", self.augment)
+        dataset.boxes = self._boxes
         run_seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
         sampler = DrawSampler(dataset, (run_seed << 32) + self.seed, self.withholding)
         sampler.set_epoch(self._first_epoch)

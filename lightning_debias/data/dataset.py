@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -11,8 +11,9 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler
 
+from lightning_debias.data.boxes import Boxes
 from lightning_debias.data.photos.decoding import UnreadablePhotoError, load_photo
-from lightning_debias.data.photos.transforms import Transform
+from lightning_debias.data.photos.transforms import Pipeline, Transform
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError
 from lightning_debias.runtime.distributed import rank_and_world_size
@@ -27,8 +28,8 @@ class Draw(NamedTuple):
     seed: int
 
 
-class PhotoDataset(Dataset[tuple[Tensor, Tensor]]):
-    """Pairs of a transformed photo and its (M,) float targets.
+class PhotoDataset(Dataset[tuple[Tensor, ...]]):
+    """Each transformed photo with its (M,) float targets, and then its boxes if they are set.
 
     It holds arrays only. A worker that touched a list of paths would copy it page by page.
     """
@@ -39,13 +40,14 @@ class PhotoDataset(Dataset[tuple[Tensor, Tensor]]):
         self._starts = np.cumsum([0, *map(len, names)])
         self.targets = table.targets
         self.transform = transform
+        self.boxes: Boxes | None = None
         self._load = load
 
     def __len__(self) -> int:
         """Return the number of photos."""
         return len(self.targets)
 
-    def __getitem__(self, key: int | Draw) -> tuple[Tensor, Tensor]:
+    def __getitem__(self, key: int | Draw) -> tuple[Tensor, ...]:
         """Load a photo. A ``Draw`` gives the same result in any worker, on any rank."""
         if isinstance(key, Draw):
             with torch.random.fork_rng(devices=[]):
@@ -57,6 +59,10 @@ class PhotoDataset(Dataset[tuple[Tensor, Tensor]]):
             image = self._load(Path(os.fsdecode(name.tobytes())))
         except UnreadablePhotoError as error:
             raise InputError(f"{error}. --data.skip_unreadable true leaves such out.") from error
+        if self.boxes is not None:
+            (boxes,) = self.boxes.padded(torch.tensor([row]))
+            image, boxes[:, 1:] = cast(Pipeline, self.transform).with_boxes(image, boxes[:, 1:])
+            return image, self.targets[row].float(), boxes
         if not (isinstance(image, Tensor) and image.is_floating_point()):
             image = self.transform(image)
         return image, self.targets[row].float()

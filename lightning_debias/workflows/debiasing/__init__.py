@@ -114,7 +114,7 @@ def debias(
     parent = Path(keep_patches).expanduser() if keep_patches else out / RECEIPTS / "patches"
     store = FeatureStore(model.as_network(), plan.table, parent, *loading)
     store.reserve(plan.used, max_patches_gb)
-    found = module.source.boxes(module.split_of("train")) if boxes else None
+    found = module.training_boxes() if boxes else None
     if found:
         announce("The labels have boxes, so the local head also learns where each class is.")
     contest = Contest(
