@@ -94,6 +94,7 @@ def test_a_resumed_runs_new_best_keeps_its_name(trained):
     assert torch.load(LAST.replace("last", "best"))["epoch"] == 5
 
 
+@pytest.mark.slow
 def test_last_is_the_last_epoch_even_if_it_was_not_validated(scenes):
     run_cli(
         QUICKSTART,
@@ -132,6 +133,7 @@ def test_class_names_stay_text_in_the_table(tmp_path, capsys):
         ("--data.root absent --data.generate_scenes false", "absent does not exist"),
         ("--model.backbone resnet118", "Did you mean 'resnet18'"),
         ("--trainer.max_epochs 3", "start_epoch=3, but max_epochs is 3"),
+        ("--trainer.max_epochs 0", "max_epochs is 0, so nothing would be trained"),
         ("--trainer.callbacks []", "needs the ConfounderSnapshot"),
         ("--model.head LinearHead", "needs one CCDHead"),
         ("--model.head.num_heads 5", "does not divide"),

@@ -10,7 +10,9 @@ from lightning_debias.workflows.comparing.summary import paired
 
 def row(rng, exclusive=0.0, cooccur=0.0, noise=0.005):
     changes = {"exclusive_mAP": exclusive, "cooccur_mAP": cooccur, "mAP": 0.0}
-    draws = {k: 0.5 + own + np.r_[0, noise * rng.normal(size=500)] for k, own in changes.items()}
+    draws = {
+        k: 0.5 + change + np.r_[0, noise * rng.normal(size=500)] for k, change in changes.items()
+    }
     return {0: {"resampled": draws}}
 
 
@@ -21,13 +23,14 @@ def row(rng, exclusive=0.0, cooccur=0.0, noise=0.005):
         ({"a": (0.005, 0)}, None, "cannot tell the methods apart"),
         ({"a": (-0.1, 0)}, "standard", "Keep standard"),
         ({"a": (0.1, -0.005), "b": (0.2, -0.05), "c": (0.05, 0)}, "a", "gains 10.0 points"),
+        ({"a": (0.1, 0)}, "a", "rests on one seed"),
         ({"a": (0.1, 0), "b": (0.098, 0)}, "a", "cannot tell it from b"),
         ({"a": (0.1, -0.02), "b": (0.2, -0.05)}, None, "the nearest is a"),
     ],
 )
 def test_the_sentence(others, method, words):
     rng = np.random.default_rng(0)
-    rows = {"standard": row(rng)} | {name: row(rng, *own) for name, own in others.items()}
+    rows = {"standard": row(rng)} | {name: row(rng, *changes) for name, changes in others.items()}
     advice = recommend(rows, max_loss=0.01)
     assert advice["method"] == method
     assert words in advice["sentence"]

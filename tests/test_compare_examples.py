@@ -29,6 +29,7 @@ def test_each_row_differs_and_fit_accepts_it(config):
     assert any(row.published for row in rows) == (config.parent.name == "tables")
 
 
+@pytest.mark.slow
 def test_the_demo_ends_with_a_table_and_a_report(scenes, capsys):
     run_cli(f"compare --config examples/compare_scenes.yaml --out out --data.root {scenes}")
     printed = capsys.readouterr().out
@@ -36,6 +37,7 @@ def test_the_demo_ends_with_a_table_and_a_report(scenes, capsys):
     assert Path(printed.split("Report: ")[1].strip()).is_file()
 
 
+@pytest.mark.slow
 def test_the_voc_benchmark(tmp_path):
     plan = yaml.safe_load((EXAMPLES / "skewed_voc.yaml").read_text())
     pairs = plan["data"]["skew"]["pairs"]
@@ -48,6 +50,7 @@ def test_the_voc_benchmark(tmp_path):
     assert list(methods()) == ["standard", "recommended", "ccd"]
 
 
+@pytest.mark.slow
 def test_unrel_is_scored_with_the_coco_stuff_runs(tmp_path, capsys):
     layouts.stuff_maps(
         tmp_path / "set", layouts.truth(classes=CLASSES, splits=("train", "val"), size=30)
@@ -64,6 +67,7 @@ def test_unrel_is_scored_with_the_coco_stuff_runs(tmp_path, capsys):
     assert row["biased_mAP"] == pytest.approx(row["seeds"]["0"]["AP/car"])
 
 
+@pytest.mark.slow
 def test_a_table_without_pairs(scenes, capsys):
     run_cli(
         f"compare --config examples/tables/liu_coco.yaml --out out --data.root {scenes} {SMALL}",

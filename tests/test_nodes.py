@@ -13,6 +13,7 @@ from tests.every_method import METHODS, arguments
 from tests.helpers import REPOSITORY, free_port
 
 BIN = Path(sys.executable).parent
+pytestmark = pytest.mark.slow
 
 
 def launch(folder, *commands):

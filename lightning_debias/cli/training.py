@@ -6,7 +6,6 @@ from contextlib import suppress
 
 from lightning_debias.errors import InputError
 from lightning_debias.files.documents import parse_yaml
-from lightning_debias.files.examples import locate_example
 from lightning_debias.recipes import Recipe, Run
 from lightning_debias.recipes.resuming import Start
 from lightning_debias.training.classifier import MultiLabelClassifier
@@ -20,7 +19,7 @@ def run_training_command(
     """Run one of the three commands."""
     # These say where the other settings come from, so they are read first.
     parser = argparse.ArgumentParser(prog="lightning", add_help=False, allow_abbrev=False)
-    parser.add_argument("-c", "--config", action="append", default=[], type=locate_example)
+    parser.add_argument("-c", "--config", action="append", default=[])
     for name in ("--ckpt_path", "--resume"):
         parser.add_argument(name, default="null")
     given, flags = parser.parse_known_args(args)

@@ -11,12 +11,13 @@ _DEFAULTS = {
     "trainer.max_epochs": 8,
     "model.backbone": "vit_small_patch14_dinov2.lvd142m",
     "model.frozen_stages": -1,
-    "model.head": {"class_path": "lightning_debias.LocalHead", "init_args": {"bias": "prior"}},
+    "model.head": "lightning_debias.LocalHead",
     "model.lr": 3e-3,
     "model.schedule": "one_cycle",
     "data.batch_size": 32,
     "data.image_size": 224,
 }
+_HEAD = {"class_path": _DEFAULTS["model.head"], "init_args": {"bias": "prior"}}
 _ON_A_GPU = {"data.image_size": 448, "trainer.precision": "16-mixed"}
 
 
@@ -30,9 +31,13 @@ def completed(recipe: Recipe) -> Recipe:
     else:
         return recipe
     offered = recipe.parser.get_defaults()
-    recipe = replace(recipe, defaults={k: v for k, v in _DEFAULTS.items() if k in offered})
-    on_cpu = runs_on_cpu(recipe["trainer.accelerator"])
-    return recipe if on_cpu else replace(recipe, defaults=recipe.defaults | _ON_A_GPU)
+    defaults = {name: value for name, value in _DEFAULTS.items() if name in offered}
+    # Another head would inherit the default one's arguments, so they come only once it is known.
+    tried = replace(recipe, defaults=defaults)
+    if tried["model.head.class_path"] == _DEFAULTS["model.head"]:
+        defaults = defaults | {"model.head": _HEAD}
+    on_cpu = runs_on_cpu(tried["trainer.accelerator"])
+    return replace(recipe, defaults=defaults if on_cpu else defaults | _ON_A_GPU)
 
 
 def describe_defaults(recipe: Recipe) -> str:

@@ -12,6 +12,7 @@ import yaml
 from lightning_debias.errors import InputError
 from lightning_debias.files.documents import load_yaml, parse_yaml
 from lightning_debias.files.examples import locate_example
+from lightning_debias.files.text import read_text
 
 Layer = dict[str, Any]
 
@@ -29,8 +30,9 @@ def peek(layer: Layer | str) -> Layer:
     """Return what a layer states. It is left to the parser to say what else is wrong with it."""
     if not isinstance(layer, str):
         return layer
-    is_file = os.path.isfile(layer)
-    content = load_yaml(Path(layer), yaml.SafeLoader) if is_file else parse_yaml(layer, "--config")
+    file = locate_example(layer)
+    text = read_text(Path(file)) if os.path.isfile(file) else layer
+    content = parse_yaml(text.expandtabs(), layer[:200])  # The parser takes JSON with tabs.
     return content if isinstance(content, dict) else {}
 
 
@@ -43,14 +45,15 @@ def by_name(layer: Mapping[str, Any]) -> Layer:
     return {".".join(name.split(".")[:2]): value for name, value in named.items()}
 
 
+def as_yaml(value: Any, inline: bool = False) -> str:
+    """Return YAML that the parser reads as this value."""
+    style: Any = {"default_flow_style": inline, "width": math.inf, "sort_keys": False}
+    return str(yaml.dump(value, Dumper=_Dumper, **style))
+
+
 def as_text(value: Any) -> str:
-    """Return a value as the parser reads it."""
-    if isinstance(value, str):
-        return value
-    text: str = yaml.dump(
-        value, Dumper=_Dumper, default_flow_style=True, width=math.inf, sort_keys=False
-    )
-    return text.removesuffix("...\n").strip()
+    """Return a value as a command line gives it."""
+    return value if isinstance(value, str) else as_yaml(value, True).removesuffix("...\n").strip()
 
 
 class _Loader(yaml.SafeLoader):

@@ -19,7 +19,7 @@ from lightning_debias.files.documents import MAX_NESTING, parse_yaml
 def _load(text: str) -> Any:
     """Load as jsonargparse does, once it is known that the text cannot overflow its stack."""
     if sum(map(text.count, "[{-:?")) > MAX_NESTING:  # Each level takes one of these.
-        parse_yaml(text, "A setting", yaml.BaseLoader)
+        parse_yaml(text.expandtabs(), "A setting", yaml.BaseLoader)
     return get_loader("yaml")(text)
 
 

@@ -11,7 +11,8 @@ from lightning.pytorch import Callback
 from typing_extensions import Self
 
 from lightning_debias.checkpoints.specs import import_class
-from lightning_debias.recipes.layers import Layer, as_text, by_name, peek
+from lightning_debias.files.examples import locate_example
+from lightning_debias.recipes.layers import Layer, as_text, as_yaml, by_name, peek
 from lightning_debias.recipes.parser import Parser, recipe_parser
 from lightning_debias.training.classifier import MultiLabelClassifier
 
@@ -65,7 +66,7 @@ class Recipe:
     def arguments(self) -> list[str]:
         """The recipe as the options of ``lightning fit``."""
         layers = filter(None, [self.defaults, *self.layers])
-        return [*(f"--config={as_text(layer)}" for layer in layers), *self.flags]
+        return [*(f"--config={locate_example(as_text(layer))}" for layer in layers), *self.flags]
 
     @cached_property
     def config(self) -> Namespace:
@@ -106,4 +107,4 @@ class Recipe:
 
     def as_yaml(self, **changes: Any) -> str:
         """Return a config file that holds every setting, with some top-level ones changed."""
-        return yaml.safe_dump(self.settings | changes, sort_keys=False, allow_unicode=True)
+        return as_yaml(self.settings | changes)

@@ -91,6 +91,10 @@ def advised_recipe(setting: Setting, row: Row, seeds: Seeds, pairs: list[Pair]) 
             f"Afterwards it {rewinds * bool(row.refit.rewind)}refits the last layer so that it "
             "leans less on the contexts."
         )
+    if recipe.model_class:
+        words.append(
+            f"To keep {recipe.model_class.__name__}, give the options below to your script."
+        )
     root = str(Path(recipe["data.root"]).expanduser().absolute())
     data = recipe["data"] | {"root": root, "skew": plain["data.skew"]}
     changes = {"data": data, "pairs": pairs or None, "refit": row.refit and asdict(row.refit)}
