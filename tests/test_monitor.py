@@ -88,14 +88,16 @@ def test_split_biased_scores_each_group_by_its_own_class():
     trainer.fit(module, module.loader(), module.loader())
     images, labels = everything(module)
     head, features = module.net[4], module.net[:4](images)
-    own, second = features @ head.weight.T + head.bias, head.cooccur(features)
+    first, second = features @ head.weight.T + head.bias, head.cooccur(features)
     logged = trainer.callback_metrics
-    assert logged["val/exclusive_mAP"] == pytest.approx(mean_ap(own, labels, exclusive, PAIRS[:2]))
+    assert logged["val/exclusive_mAP"] == pytest.approx(
+        mean_ap(first, labels, exclusive, PAIRS[:2])
+    )
     assert logged["val/cooccur_mAP"] == pytest.approx(
         mean_ap(second, labels, cooccurring, PAIRS[:2])
     )
-    merged = own.clone()
-    merged[:, [0, 3]] = (own.exp() + second.exp()).log()[:, [0, 3]]
+    merged = first.clone()
+    merged[:, [0, 3]] = (first.exp() + second.exp()).log()[:, [0, 3]]
     torch.testing.assert_close(head(features), merged)
 
 

@@ -30,7 +30,8 @@ class Parser(LightningArgumentParser):
     """Reports a mistake without the pages of usage that would bury it."""
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options | {"parser_mode": "shallow_yaml"})
+        options["parser_mode"] = "shallow_yaml"
+        super().__init__(**options)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Raise the message as an ``InputError``."""

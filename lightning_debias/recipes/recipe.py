@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any
 
 import yaml
@@ -60,7 +60,8 @@ class Recipe:
     @property
     def parser(self) -> Parser:
         """What checks the settings, and builds their objects."""
-        return recipe_parser(self.model_class or MultiLabelClassifier, self.refit_class)
+        model_class: type = self.model_class or MultiLabelClassifier
+        return recipe_parser(model_class, self.refit_class)
 
     @property
     def arguments(self) -> list[str]:
@@ -81,7 +82,10 @@ class Recipe:
 
     def __getitem__(self, name: str) -> Any:
         """Return a setting such as ``trainer.max_epochs``, or None if there is no such setting."""
-        return reduce(lambda group, key: (group or {}).get(key), name.split("."), self.settings)
+        value: Any = self.settings
+        for key in name.split("."):
+            value = (value or {}).get(key)
+        return value
 
     def stated(self, name: str) -> Any:
         """Return a top-level setting from the last layer to give it. This resolves nothing."""

@@ -77,10 +77,11 @@ def advised_recipe(setting: Setting, row: Row, seeds: Seeds, pairs: list[Pair]) 
     chosen = [label for entry in seeds.values() for label in entry["chosen"]]
     variant = row.variants[statistics.mode(chosen)] if row.knob else {}
     recipe, plain = setting.row_recipe(row, variant), setting.recipe
-    added = [kind for kind, _ in recipe.callbacks if kind not in dict(plain.callbacks)]
+    added: list[type] = [kind for kind, _ in recipe.callbacks if kind not in dict(plain.callbacks)]
     changed = {name: recipe[name] for name in recipe.differences(plain)} | variant
     if changed.pop("model.head", None):
-        added.append(import_class(recipe["model.head.class_path"], nn.Module))
+        head = import_class(recipe["model.head.class_path"], nn.Module)
+        added.append(head)
     values = [f"{k} {as_text(v)}" for k, v in changed.items() if k != "trainer.callbacks"]
     words = [f"It trains your recipe{' with ' * bool(values)}{', '.join(values)}."]
     for kind in added:

@@ -67,7 +67,8 @@ class Entries:
 
     def _identity(self, row: Row, seed: int) -> Any:
         plan, plain = self._setting.plan, self._setting.plan.methods[PLAIN]
-        parts = {"photos": self._photos, "refit": row.refit and asdict(row.refit), "knob": row.knob}
+        parts: dict[str, Any] = {"photos": self._photos, "knob": row.knob}
+        parts["refit"] = row.refit and asdict(row.refit)
         if row.knob:
             parts |= {"max_loss": plan.max_loss, "plain": plain.config}
             parts |= {"plain_knob": plain.knob} if plain.knob else {}

@@ -138,9 +138,9 @@ def _read_row(name: str, given: Any, folder: Path) -> Row:
     return Row(name, layers, branch and changed <= {"trainer.callbacks+"}, knob, refit, published)
 
 
-def _read_layers(given: object, folder: Path, owner: str) -> list[Layer]:
+def _read_layers(given: Any, folder: Path, owner: str) -> list[Layer]:
     """Return the settings of a file's name, a mapping, or a list of both."""
-    items = given if isinstance(given, list) else [given] * (given is not None)
+    items: list[Any] = given if isinstance(given, list) else [given] * (given is not None)
     if wrong := [item for item in items if not isinstance(item, str | dict)]:
         raise InputError(f"{owner} must be config files or their settings, but has {wrong[0]!r}.")
     return [read_layer(item, folder) if isinstance(item, str) else dict(item) for item in items]
