@@ -3,17 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from scipy.sparse import csr_array
 from torch import Tensor
 
+from lightning_debias.bias.counting import in_blocks, sums_by_context
 from lightning_debias.bias.labels import checked, within
 from lightning_debias.errors import InputError, check_at_least, check_fraction
-
-_ROUNDING = 1e-14
-_AT_ONCE = 4096  # Images, so that the sparse products stay in the CPU's cache.
 
 
 class BiasedPair(NamedTuple):
@@ -54,6 +49,10 @@ def find_biased_pairs(
         min_exclusive: The fewest of the N images that must have the class without the context.
         train_targets: The training labels, on which to count that share. By default, ``targets``.
         candidates: The columns that may be biased classes. By default, all.
+
+    >>> targets = torch.tensor([[1, 1], [1, 0]])
+    >>> find_biased_pairs(torch.tensor([[0.8, 0.9], [0.4, 0.1]]), targets, min_exclusive=1)
+    [BiasedPair(biased=0, context=1, bias=2.0, cooccur=1, exclusive=1)]
     """
     check_discovery_options(k, min_cooccurrence, min_exclusive)
     probabilities, targets = checked(probabilities, targets)
@@ -66,20 +65,19 @@ def find_biased_pairs(
             f"train_targets is {tuple(train.shape)}, but there are {targets.shape[1]} classes."
         )
 
-    # In each (M, M) table, the row is the biased class and the column is the context.
-    cooccur, exclusive, with_context, without = _sums_by_context(targets, probabilities)
-    bias = (with_context / cooccur) / (without / exclusive)
-    often, apart = (cooccur, exclusive) if train is targets else _sums_by_context(train)
-    eligible = (often / (often + apart) >= min_cooccurrence) & (exclusive >= min_exclusive)
-    strongest, contexts = bias.where(eligible & ~bias.isnan(), -1).max(dim=1)
-
-    allowed = range(len(bias)) if candidates is None else set(candidates)
-    order = strongest.argsort(descending=True, stable=True).tolist()
-    best = [(b, int(contexts[b])) for b in order if b in allowed and strongest[b] >= 0]
-    return [
-        BiasedPair(b, c, float(bias[b, c]), int(cooccur[b, c]), int(exclusive[b, c]))
-        for b, c in best[:k]
-    ]
+    classes, found = targets.shape[1], list[tuple[float, ...]]()
+    allowed = range(classes) if candidates is None else set(candidates)
+    for block in in_blocks([b for b in range(classes) if b in allowed], classes):
+        # In each table, the row is the biased class and the column is the context.
+        cooccur, exclusive, with_context, without = sums_by_context(targets, block, probabilities)
+        bias = (with_context / cooccur) / (without / exclusive)
+        often, apart = (cooccur, exclusive) if train is targets else sums_by_context(train, block)
+        eligible = (often / (often + apart) >= min_cooccurrence) & (exclusive >= min_exclusive)
+        strongest, contexts = bias.where(eligible & ~bias.isnan(), -1).max(dim=1)
+        counts = (table[range(len(block)), contexts].long() for table in (cooccur, exclusive))
+        found += zip(block, *(x.tolist() for x in (contexts, strongest, *counts)), strict=True)
+    pairs = [pair for pair in map(BiasedPair._make, found) if pair.bias >= 0]
+    return sorted(pairs, key=lambda pair: -pair.bias)[:k]
 
 
 def check_discovery_options(k: int, min_cooccurrence: float, min_exclusive: int) -> None:
@@ -87,32 +85,3 @@ def check_discovery_options(k: int, min_cooccurrence: float, min_exclusive: int)
     check_at_least("k", k, 1)
     check_fraction("min_cooccurrence", min_cooccurrence)
     check_at_least("min_exclusive", min_exclusive, 0)
-
-
-def _sums_by_context(targets: Tensor, values: Tensor | None = None) -> list[Tensor]:
-    """Count each class's images with each context and without, and then sum ``values`` likewise.
-
-    Labels are mostly 0, so the sums without a context are the totals less the others.
-    """
-    labels, classes = targets.char().numpy(), targets.shape[1]
-    together, unsure = np.zeros((2, 1 if values is None else 2, classes, classes))
-    at_once = max(_AT_ONCE, 4 * classes)  # Each part also costs a pass over the (M, M) tables.
-    for start in range(0, len(labels), at_once):
-        rows = slice(start, start + at_once)
-        present, unknown = _sparse(labels[rows] == 1), _sparse(labels[rows] < 0)
-        tables = [present]
-        if values is not None:
-            entries = values[rows].numpy()[present.nonzero()].astype(float)
-            tables.append(csr_array((entries, present.indices, present.indptr), present.shape))
-        together += [(table.T @ present).toarray() for table in tables]
-        unsure += [(table.T @ unknown).toarray() for table in tables]
-    total = together.diagonal(axis1=1, axis2=2)[..., None]
-    apart = total - together - unsure
-    apart[apart <= _ROUNDING * total] = 0
-    return [torch.from_numpy(own) for both in zip(together, apart, strict=True) for own in both]
-
-
-def _sparse(mask: NDArray[np.bool_]) -> csr_array:
-    places, (images, classes) = np.flatnonzero(mask), mask.shape
-    starts = np.searchsorted(places, np.arange(images + 1) * classes)
-    return csr_array((np.ones(len(places)), places % classes, starts), mask.shape)

@@ -1,13 +1,15 @@
 """Test every pair for the two faults: misses out of context, and false alarms in it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
 from torch import Tensor
 
-_ROWS_AT_ONCE = 65_536
+from lightning_debias.bias.counting import in_blocks, sparse, sums_by_context
 
 
 class Evidence(NamedTuple):
@@ -32,62 +34,96 @@ def weigh_evidence(
 
     Ties are broken at random, by a fixed seed. Counted as ties, a few non-zero scores in a small
     group would look far more unlikely than they are.
+
+    >>> targets = torch.tensor([[1, 1], [1, 1], [1, 0], [1, 0], [0, 0], [0, 0]])
+    >>> scores = torch.tensor([[6.0], [5], [4], [1], [3], [2]])
+    >>> float(weigh_evidence(scores, targets, 2)["misses"].gaps[0, 1])
+    0.5
     """
     columns = range(scores.shape[1]) if columns is None else columns
+    parts = [part for _, part in evidence_in_blocks(scores, targets, min_images, columns)]
+    return {
+        fault: Evidence(*map(torch.cat, zip(*(part[fault] for part in parts), strict=True)))
+        for fault in (parts[0] if parts else ())
+    }
+
+
+def evidence_in_blocks(
+    scores: Tensor, targets: Tensor, min_images: int, columns: Sequence[int]
+) -> Iterator[tuple[list[int], dict[str, Evidence]]]:
+    """Yield some of the columns at a time, with what ``weigh_evidence`` gives for them."""
     shuffle = np.random.default_rng(0).permutation(len(scores))
-    values, labels = (own[:, list(columns)].T.contiguous().numpy() for own in (scores, targets))
-    orders = [shuffle[own[shuffle].argsort()] for own in values]
-    contexts, evidence = [(targets == label).double() for label in (1, 0)], {}
-    for fault, label in (("misses", 1), ("false_alarms", 0)):
-        # An image's rank on its own side, and the share of the other side that it outscores.
-        ranks, wins = np.zeros((2, len(columns), len(scores)))
-        for place, order in enumerate(orders):
-            ordered = labels[place][order]
-            own, beaten = ordered == label, (ordered == 1 - label).cumsum()
-            if beaten[-1] >= min_images:
-                ranks[place, order[own]] = np.arange(1, own.sum() + 1)
-                wins[place, order[own]] = beaten[own] / beaten[-1]
-        evidence[fault] = _compare(
-            torch.from_numpy(ranks), torch.from_numpy(wins), contexts, min_images
-        )
-    return evidence
+    has, unknown = (sparse(mask.numpy()).T.tocsr() for mask in (targets == 1, targets < 0))
+    for block in in_blocks(columns, max(targets.shape)):
+        values, labels = (table[:, block].T.contiguous().numpy() for table in (scores, targets))
+        orders, evidence = [shuffle[column[shuffle].argsort()] for column in values], {}
+        for fault, label in (("misses", 1), ("false_alarms", 0)):
+            # An image's rank on its side, and the share of the other side that it outscores.
+            ranks, wins = np.zeros((2, len(block), len(scores)))
+            for place, order in enumerate(orders):
+                ordered = labels[place][order]
+                side, beaten = ordered == label, (ordered == 1 - label).cumsum()
+                if beaten[-1] >= min_images:
+                    ranks[place, order[side]] = np.arange(1, side.sum() + 1)
+                    wins[place, order[side]] = beaten[side] / beaten[-1]
+            evidence[fault] = _compare(ranks, wins, has, unknown, min_images)
+        yield block, evidence
 
 
 def p_values(z_scores: Tensor, tests: int) -> Tensor:
-    """Return one-sided p-values, multiplied by the number of tests as Bonferroni has it."""
+    """Return one-sided p-values, multiplied by the number of tests as Bonferroni has it.
+
+    >>> p_values(torch.tensor([1.96]), tests=2)
+    tensor([0.0500])
+    """
     return (torch.erfc(z_scores / 2**0.5) / 2 * max(tests, 1)).clamp(max=1)
 
 
-def context_counts(targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the (M, M) numbers of each row's class's images with the column's, and without it."""
-    together, apart = torch.zeros(2, targets.shape[1], targets.shape[1])
-    for rows in targets.split(_ROWS_AT_ONCE):
-        present = (rows == 1).float()
-        together += present.T @ present
-        apart += present.T @ (rows == 0).float()
-    return together, apart
+def context_counts(targets: Tensor, columns: Sequence[int] | None = None) -> tuple[Tensor, Tensor]:
+    """Return the (K, M) numbers of each of ``columns``' images with each class, and without it.
+
+    >>> context_counts(torch.tensor([[1, 1], [1, 0], [1, 0]]), [0])
+    (tensor([[3., 1.]]), tensor([[0., 2.]]))
+    """
+    columns = range(targets.shape[1]) if columns is None else columns
+    counts, start = torch.empty(2, len(columns), targets.shape[1]), 0
+    for block in in_blocks(columns, targets.shape[1]):
+        counts[:, start : start + len(block)] = torch.stack(sums_by_context(targets, block))
+        start += len(block)
+    return counts[0], counts[1]
 
 
-def context_shares(targets: Tensor) -> Tensor:
-    """Return the (M, M) share of each row's class's images that have the column's class."""
-    together, apart = context_counts(targets)
+def context_shares(targets: Tensor, columns: Sequence[int] | None = None) -> Tensor:
+    """Return the (K, M) share of each of ``columns``' images that have each class.
+
+    >>> context_shares(torch.tensor([[1, 1], [1, 0]]), [0])
+    tensor([[1.0000, 0.5000]])
+    """
+    together, apart = context_counts(targets, columns)
     return together / (together + apart).clamp(min=1)
 
 
-def _compare(ranks: Tensor, wins: Tensor, contexts: list[Tensor], min_images: int) -> Evidence:
+def _compare(
+    ranks: NDArray[np.float64],
+    wins: NDArray[np.float64],
+    has: csr_array,
+    unknown: csr_array,
+    min_images: int,
+) -> Evidence:
     """Compare the images with each context to those without. A rank of 0 is no member."""
-    members = (ranks > 0).double()
-    has, lacks = contexts
-    complete = bool((has + lacks).all())  # With no unknown label, half the products are not needed.
 
-    def by_context(values: Tensor) -> tuple[Tensor, Tensor]:
-        with_it = values @ has
-        return with_it, values.sum(dim=1, keepdim=True) - with_it if complete else values @ lacks
+    def where_known(values: NDArray[np.float64]) -> Tensor:
+        totals = values.sum(axis=1)[None]
+        return torch.from_numpy(totals - unknown @ values.T if unknown.nnz else totals).T
 
+    def by_context(values: NDArray[np.float64]) -> tuple[Tensor, Tensor]:
+        with_it = torch.from_numpy(has @ values.T).T
+        return with_it, where_known(values) - with_it
+
+    members = (ranks > 0).astype(np.float64)
     (n1, n0), (sum1, sum0), (wins1, wins0) = map(by_context, (members, ranks, wins))
-    n, squares = n1 + n0, ranks.square()
-    squares = squares.sum(dim=1, keepdim=True) if complete else squares @ (has + lacks)
-    variance = (squares - (sum1 + sum0).square() / n) / (n - 1)
+    n = n1 + n0
+    variance = (where_known(ranks**2) - (sum1 + sum0).square() / n) / (n - 1)
     z_scores = (sum1 / n1 - sum0 / n0) / (variance * (1 / n1 + 1 / n0)).sqrt()
     return Evidence(
         z_scores.where(n1.minimum(n0) >= min_images, torch.nan), wins1 / n1 - wins0 / n0

@@ -5,6 +5,7 @@ from lightning_debias.metrics.context import (
     context_top_k_recall,
     false_alarm_rate,
 )
+from lightning_debias.metrics.leaning import Leaning, rates_at_equal_recall
 from lightning_debias.metrics.pair_scores import PairScores, score_pairs
 from lightning_debias.metrics.ranking import average_precision, hard_negative_rate
 from lightning_debias.metrics.similarity import pair_similarity, split_similarity
@@ -12,6 +13,7 @@ from lightning_debias.metrics.summary import LogitCollector, MultiLabelMetrics, 
 from lightning_debias.metrics.thresholded import precision_recall_f1
 
 __all__ = [
+    "Leaning",
     "LogitCollector",
     "MultiLabelMetrics",
     "PairScores",
@@ -22,6 +24,7 @@ __all__ = [
     "hard_negative_rate",
     "pair_similarity",
     "precision_recall_f1",
+    "rates_at_equal_recall",
     "score_pairs",
     "split_similarity",
     "summarise",

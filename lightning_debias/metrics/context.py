@@ -30,7 +30,13 @@ class FalseAlarms(NamedTuple):
 
 
 def context_average_precision(scores: Tensor, targets: Tensor, pairs: IndexPairs) -> ByContext:
-    """Rank each group's images against all images that lack the biased class."""
+    """Rank each group's images against all images that lack the biased class.
+
+    >>> targets = torch.tensor([[1, 1], [1, 0], [0, 1], [0, 0]])
+    >>> logits = torch.tensor([[3.0, 0], [-1, 0], [1, 0], [-2, 0]])
+    >>> context_average_precision(logits, targets, [(0, 1)])
+    ByContext(exclusive=tensor([0.5000]), cooccur=tensor([1.]))
+    """
     scores, targets = checked(scores, targets)
     biased, _ = pair_columns(pairs, targets)
     groups = pair_groups(targets, pairs)
@@ -44,7 +50,13 @@ def context_average_precision(scores: Tensor, targets: Tensor, pairs: IndexPairs
 def context_top_k_recall(
     scores: Tensor, targets: Tensor, pairs: IndexPairs, k: int = 3
 ) -> ByContext:
-    """Return the share of each group's images that have the biased class among their k best."""
+    """Return the share of each group's images that have the biased class among their k best.
+
+    >>> targets = torch.tensor([[1, 1], [1, 0], [0, 1], [0, 0]])
+    >>> logits = torch.tensor([[3.0, 0], [-1, 0], [1, 0], [-2, 0]])
+    >>> context_top_k_recall(logits, targets, [(0, 1)], k=1)
+    ByContext(exclusive=tensor([0.]), cooccur=tensor([1.]))
+    """
     scores, targets = checked(scores, targets)
     found = among_best(scores, k)[:, pair_columns(pairs, targets)[0]]
     groups = pair_groups(targets, pairs)
@@ -55,6 +67,11 @@ def false_alarm_rate(logits: Tensor, targets: Tensor, pairs: IndexPairs) -> Fals
     """Return the share of each group's images on which the absent class reaches probability 0.5.
 
     The scores must be logits.
+
+    >>> targets = torch.tensor([[1, 1], [1, 0], [0, 1], [0, 0]])
+    >>> logits = torch.tensor([[3.0, 0], [-1, 0], [1, 0], [-2, 0]])
+    >>> false_alarm_rate(logits, targets, [(0, 1)])
+    FalseAlarms(context_only=tensor([1.]), neither=tensor([0.]))
     """
     logits, targets = checked(logits, targets)
     fires = logits[:, pair_columns(pairs, targets)[0]] >= 0

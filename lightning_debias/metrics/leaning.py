@@ -38,13 +38,23 @@ class Leaning(NamedTuple):
 
 
 def equal_recall_threshold(scores: Tensor, labels: Tensor) -> float:
-    """Return the score from which a class's (N,) scores find ``EQUAL_RECALL`` of its images."""
+    """Return the score from which a class's (N,) scores find ``EQUAL_RECALL`` of its images.
+
+    >>> equal_recall_threshold(torch.arange(10.0), torch.ones(10))
+    1.0
+    """
     ordered = scores[labels == 1].sort(descending=True).values
     return float(ordered[int(EQUAL_RECALL * len(ordered))]) if len(ordered) else torch.nan
 
 
 def rates_at_equal_recall(scores: Tensor, targets: Tensor, pairs: IndexPairs) -> Groups:
-    """Return the (P,) shares of each group on which the biased class reaches that threshold."""
+    """Return the (P,) shares of each group on which the biased class reaches that threshold.
+
+    >>> targets = torch.tensor([[1, 1], [1, 0], [0, 1], [0, 0]])
+    >>> logits = torch.tensor([[3.0, 0], [-1, 0], [1, 0], [-2, 0]])
+    >>> torch.cat(rates_at_equal_recall(logits, targets, [(0, 1)]))
+    tensor([1., 1., 1., 0.])
+    """
     scores, targets = checked(scores, targets)
     biased, groups = pair_columns(pairs, targets)[0], pair_groups(targets, pairs)
     cuts = scores.new_tensor([equal_recall_threshold(scores[:, b], targets[:, b]) for b in biased])

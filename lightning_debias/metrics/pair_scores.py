@@ -64,6 +64,13 @@ def score_pairs(
         classes: The M class names.
         non_biased: The classes of ``non_biased_mAP``, by default all. Biased ones are left out.
         group_logits: Separate logits by which to score the two groups, as split biased has.
+
+    >>> import torch
+    >>> targets = torch.tensor([[1, 1], [1, 0], [0, 1], [0, 0]])
+    >>> logits = torch.tensor([[3.0, 0], [-1, 0], [1, 0], [-2, 0]])
+    >>> scores = score_pairs(logits, targets, [("skis", "person")], ["skis", "person"])
+    >>> scores.means()["exclusive_mAP"]
+    tensor(0.5000)
     """
     index = index_pairs(pairs, classes)
     by_class = average_precision(logits, targets)

@@ -22,9 +22,12 @@ def average_precision(scores: Tensor, targets: Tensor) -> Tensor:
 
     Returns:
         (M,) fractions, NaN where a class has no positive.
+
+    >>> average_precision(torch.tensor([[3.0], [2], [1]]), torch.tensor([[1], [0], [1]]))
+    tensor([0.8333])
     """
     scores, targets = checked(scores, targets)
-    by_class = [own.T.contiguous().cpu().numpy() for own in (scores, targets.char())]
+    by_class = [table.T.contiguous().cpu().numpy() for table in (scores, targets.char())]
     if len(scores) < _WORTH_THREADS:
         result = list(map(_of_one_class, *by_class))
     else:
@@ -52,6 +55,9 @@ def hard_negative_rate(logits: Tensor, targets: Tensor) -> Tensor:
     Args:
         logits: (N, M) logits, not probabilities.
         targets: (N, M) labels: 1, 0, or -1 for unknown.
+
+    >>> hard_negative_rate(torch.tensor([[1.0], [2], [-2]]), torch.tensor([[1], [0], [0]]))
+    tensor(0.5000)
     """
     probabilities = logits.float().sigmoid()
     positive = targets == 1

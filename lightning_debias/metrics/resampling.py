@@ -12,10 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csc_array
 
+from lightning_debias.metrics.leaning import EQUAL_RECALL
+
 Array = NDArray[np.floating]
 Mask = NDArray[np.bool_]
 Figures = Callable[[Array], Mapping[str, Array]]
 
+RATES_AT_EQUAL_RECALL = {
+    "cooccur": "cooccur_recall_at_80",
+    "exclusive": "exclusive_recall_at_80",
+    "context_only": "false_alarm_at_80",
+    "neither": "false_alarm_neither_at_80",
+}
 _AT_ONCE = 100
 
 
@@ -75,7 +83,35 @@ def pair_figures(
         with np.errstate(invalid="ignore"):
             shares = dict(zip(rates, fired / sizes, strict=True))
         precision = {f"{name}_AP": results[name]["AP"] for name in found}
-        return precision | {f"{name}_AUROC": own["AUROC"] for name, own in results.items()} | shares
+        areas = {f"{name}_AUROC": result["AUROC"] for name, result in results.items()}
+        return precision | areas | shares
+
+    return figures
+
+
+def equal_recall_figures(
+    logits: Array, biased: NDArray[np.int8], context: NDArray[np.int8]
+) -> Figures:
+    """Return the function that gives ``rates_at_equal_recall`` for one pair.
+
+    Each weighting has its threshold set afresh, so an interval covers the luck of that too.
+    """
+    levels = np.unique(-logits[biased == 1])
+    first = np.searchsorted(levels, -logits)  # The highest threshold that an image reaches.
+    masks = [(biased == b) & (context == c) for b in (1, 0) for c in (1, 0)]
+    positives, *groups = (_summing(first, m, len(levels) + 1) for m in (biased == 1, *masks))
+
+    def figures(weights: Array) -> dict[str, Array]:
+        hits = positives @ weights
+        found = hits.cumsum(axis=0, dtype=float)
+        reached = found - hits <= np.floor(EQUAL_RECALL * found[-1])
+        rates = {}
+        for name, group in zip(RATES_AT_EQUAL_RECALL.values(), groups, strict=True):
+            counts = group @ weights
+            fired, size = (counts * reached).sum(axis=0, dtype=float), counts.sum(axis=0)
+            with np.errstate(invalid="ignore"):
+                rates[name] = np.where(found[-1] > 0, fired / size, np.nan)
+        return rates
 
     return figures
 
@@ -93,8 +129,8 @@ def resample(
             for weights in _draws(images, resamples, seed)
         ]
     return [
-        {name: np.concatenate([part[name] for part in own]) for name in own[0]}
-        for own in zip(*parts, strict=True)
+        {name: np.concatenate([part[name] for part in batches]) for name in batches[0]}
+        for batches in zip(*parts, strict=True)
     ]
 
 
@@ -108,7 +144,8 @@ def mean_of(series: Sequence[Array]) -> Array:
 def interval(series: Array) -> list[float]:
     """Return the 95% percentile interval of a figure from ``resample``."""
     drawn = series[1:][~np.isnan(series[1:])]
-    return list(map(float, np.percentile(drawn, [2.5, 97.5]))) if len(drawn) else [np.nan] * 2
+    with np.errstate(invalid="ignore"):  # A ratio can be infinite, which leaves that end open.
+        return list(map(float, np.percentile(drawn, [2.5, 97.5]))) if len(drawn) else [np.nan] * 2
 
 
 def _summing(bins: NDArray[np.intp], members: Mask, size: int) -> csc_array:

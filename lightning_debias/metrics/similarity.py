@@ -11,7 +11,12 @@ from lightning_debias.errors import InputError
 
 
 def pair_similarity(weight: Tensor, pairs: IndexPairs) -> Tensor:
-    """Return, for each pair, the similarity of the biased class's row and the context's."""
+    """Return, for each pair, the similarity of the biased class's row and the context's.
+
+    >>> import torch
+    >>> pair_similarity(torch.tensor([[1.0, 0], [3, 4]]), [(0, 1)])
+    tensor([0.6000])
+    """
     biased, context = pair_columns(pairs, weight.T)
     weight = weight.detach().float()
     return F.cosine_similarity(weight[biased], weight[context])
@@ -24,6 +29,10 @@ def split_similarity(weight: Tensor, pairs: IndexPairs, is_object: Tensor) -> Te
         weight: The (M, D) weights.
         pairs: (biased, context) column indices.
         is_object: (D,) mask of the features in x_o, which must be half of them.
+
+    >>> import torch
+    >>> split_similarity(torch.tensor([[1.0, -2], [3, 4]]), [(0, 1)], torch.tensor([True, False]))
+    tensor([-1.])
     """
     if 2 * int(is_object.sum()) != weight.shape[1]:
         raise InputError("W_o and W_s can be compared only when each has half of the features.")

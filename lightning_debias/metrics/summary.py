@@ -20,6 +20,9 @@ def summarise(logits: Tensor, targets: Tensor, classes: Sequence[str]) -> dict[s
         logits: (N, M) logits, not probabilities.
         targets: (N, M) labels: 1, 0, or -1 for unknown.
         classes: The M class names.
+
+    >>> summarise(torch.tensor([[1.0], [2]]), torch.tensor([[1], [0]]), ["skis"])["AP/skis"]
+    tensor(0.5000)
     """
     per_class = average_precision(logits, targets)
     if len(classes) != len(per_class):

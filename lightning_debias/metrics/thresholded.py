@@ -23,6 +23,10 @@ def precision_recall_f1(
         ``CP``, ``CR`` and ``CF1``, which are means over the classes that have a positive;
         ``CF1_harmonic``, the harmonic mean of CP and CR; and ``OP``, ``OR`` and ``OF1``, over all
         entries. A precision with no predictions is 0.
+
+    >>> scores = precision_recall_f1(torch.tensor([[2.0], [1]]), torch.tensor([[1], [0]]))
+    >>> scores["CP"], scores["CR"]
+    (tensor(0.5000), tensor(1.))
     """
     logits, targets = checked(logits, targets)
     predicted = (logits >= 0) & (targets >= 0)
@@ -38,10 +42,14 @@ def precision_recall_f1(
 
 
 def among_best(scores: Tensor, k: int) -> Tensor:
-    """Mark each image's k highest of (N, M) scores. A tie goes to the earlier class."""
+    """Mark each image's k highest of (N, M) scores. A tie goes to the earlier class.
+
+    >>> among_best(torch.tensor([[1.0, 3, 1]]), 2)
+    tensor([[ True,  True, False]])
+    """
     marks = torch.zeros_like(scores, dtype=torch.bool)
-    for part, own in zip(scores.split(_AT_ONCE), marks.split(_AT_ONCE), strict=True):
-        own.scatter_(1, part.argsort(dim=1, descending=True, stable=True)[:, :k], True)
+    for part, marked in zip(scores.split(_AT_ONCE), marks.split(_AT_ONCE), strict=True):
+        marked.scatter_(1, part.argsort(dim=1, descending=True, stable=True)[:, :k], True)
     return marks
 
 

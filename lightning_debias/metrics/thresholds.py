@@ -38,6 +38,10 @@ def best_f1_thresholds(logits: Tensor, targets: Tensor) -> list[float]:
 
     It lies midway, in logits, between the last image reported and the next. A class that lacks
     positives or negatives keeps 0.5.
+
+    >>> cuts = best_f1_thresholds(torch.tensor([[3.0], [1]]), torch.tensor([[1], [0]]))
+    >>> round(cuts[0], 2)
+    0.88
     """
     logits, targets = checked(logits, targets)
     cuts = torch.zeros(logits.shape[1], dtype=torch.float64)
