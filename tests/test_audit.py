@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import timm
 import torch
+from markdown_it import MarkdownIt
 from playwright.sync_api import sync_playwright
 from pycocotools import mask as rle
 from sklearn.metrics import average_precision_score
@@ -21,6 +22,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_debias import CCDHead, InputError, audit, predict
 from lightning_debias.bias import read_pairs
 from lightning_debias.cli import main
+from lightning_debias.data import write_scenes
 from lightning_debias.data.regions import Regions
 from lightning_debias.files.writing import write_csv
 from lightning_debias.network.saliency import evidence_maps
@@ -36,7 +38,7 @@ from tests.helpers import (
     save,
 )
 from tests.layouts import photo, put, write_rows
-from tests.test_audit_figures import skewed
+from tests.test_audit_figures import run, skewed
 
 NAMES = ['<img src=x onerror="window.ran=1">', "=1+1", "c&d", "{{ 7 * 7 }}"]
 
@@ -52,8 +54,8 @@ def files(tmp_path):
         [["image", *NAMES], *([n, *map(int, x)] for n, x in zip(names, labels, strict=True))],
     )
     rows = [
-        [*own[::-1], f"C:\\photos\\{n}"]
-        for n, own in zip(names, 1 / (1 + np.exp(-logits)), strict=True)
+        [*row[::-1], f"C:\\photos\\{n}"]
+        for n, row in zip(names, 1 / (1 + np.exp(-logits)), strict=True)
     ]
     random.Random(0).shuffle(rows)
     write_rows(Path("scores.csv"), [[*NAMES[::-1], "Image"], *rows], "utf-16", delimiter=";")
@@ -117,52 +119,139 @@ def test_bad_input(scores, options, message):
     assert not Path("out").exists()
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
-def test_the_page_in_a_browser(files):
-    pairs = [(NAMES[0], NAMES[1]), (NAMES[2], NAMES[3]), (NAMES[1], NAMES[2]), (NAMES[3], NAMES[0])]
-    audit_files("out", scores="scores.csv", labels="labels.csv", pairs=pairs, after="scores.csv")
+def test_a_gate_exits_with_1_and_a_mistake_with_2(files, capsys):
+    command = "audit --scores scores.csv --labels labels.csv --out out --resamples 50 --fail_on"
+    for options, code, message in [
+        ("regression", 2, "--after"),
+        ("bias --tolerance -1", 2, "tolerance must be at least 0"),
+        ("biased", 2, "fail_on"),
+        ("[inconclusive,bias]", 1, "is missed without “=1+1”, which costs"),
+    ]:
+        with pytest.raises(SystemExit) as stop:
+            run_cli(command, options)
+        assert (stop.value.code, Path("out/summary.md").exists()) == (code, code == 1)
+        assert message in capsys.readouterr().err
+    run_cli(command, "bias --tolerance 50")
+    run_cli(command, "regression --after scores.csv")
+
+
+def test_names_stay_text_in_markdown(files):
+    audit_files("out", scores="scores.csv", labels="labels.csv", resamples=5)
+    page = MarkdownIt("js-default", {"html": True}).render(
+        Path("out/summary.md").read_text("utf-8")
+    )
+    assert html.escape(f"“{NAMES[0]}” is missed without “=1+1”") in page
+    assert set(re.findall(r"<(\w+)", page)) == {
+        *("h2", "p", "ul", "li", "table", "thead", "tbody", "tr", "th", "td")
+    }
+
+
+@pytest.fixture
+def page():
+    if not shutil.which("chromium"):
+        pytest.skip("Chromium is not installed")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page, requests, errors = browser.new_page(offline=True), [], []
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("pageerror", lambda error: errors.append(error))
-        page.goto(address := Path("out/report.html").absolute().as_uri())
-        assert f"“{NAMES[0]}” is missed without “=1+1”" in page.inner_text("#summary")
-        assert "'<b>" in page.inner_text("#pair-1")
-        assert page.evaluate("[window.ran, [...document.images].map(i => i.naturalWidth > 0)]") == [
-            None,
-            [True],
-        ]
-
-        counts = sorted(pair["counts"]["exclusive"] for pair in metrics()["pairs"])
-        for expected in (counts, counts[::-1]):
-            page.get_by_role("button", name="Class only").click()
-            cells = page.locator("#pairs tbody tr > :nth-child(6)").all()
-            assert [int(cell.get_attribute("data-value")) for cell in cells] == expected
-        page.click("#pairs a[href='#pair-4']")
-        assert page.is_visible("#pair-4 svg >> nth=0")
-        for width in (1280, 360):
-            page.set_viewport_size({"width": width, "height": 800})
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert (requests, errors) == ([address], [])
+        tab, errors = browser.new_page(offline=True, permissions=["clipboard-read"]), []
+        tab.on("pageerror", lambda error: errors.append(error))
+        yield tab
+        assert errors == []
 
 
-def test_the_reports_own_commands_fix_the_model():
-    run_cli(f"fit --config {EXAMPLES}/singh_scenes.yaml --trainer.callbacks [] {QUIET}")
-    first = "lightning_logs/version_0/checkpoints/best.ckpt"
-    run_cli(f"audit --ckpt_path {first} --out out --resamples 50 --k 4")
-    assert set(read_pairs("out/pairs.csv")) >= {("ring", "square"), ("star", "triangle")}
-    page = Path("out/report.html").read_text(encoding="utf-8")
-    assert "<small>CAM</small>" in page
+@pytest.mark.slow
+def test_the_page_in_a_browser(files, page):
+    pairs = [(NAMES[0], NAMES[1]), (NAMES[2], NAMES[3]), (NAMES[1], NAMES[2]), (NAMES[3], NAMES[0])]
+    options = {"scores": "scores.csv", "labels": "labels.csv", "pairs": pairs, "resamples": 50}
+    result, requests = audit_files("out", **options), []
+    page.on("request", lambda request: requests.append(request.url))
+    address = Path("out/report.html").absolute().as_uri()
+    page.goto(f"{address}#pair-4")
+    assert page.is_visible("#pair-4 svg >> nth=0")
+    assert f"“{NAMES[0]}” is missed without “=1+1”" in page.inner_text("#summary")
+    assert "'<b>" in page.inner_text("#pair-1")
+    assert page.evaluate("[window.ran, document.images.length]") == [None, 1]
+    assert requests == [address]
 
+    for link in ("#summary a[href='#pair-1']", "#row-4"):
+        page.press(link, "Enter")
+        page.press(".pair:has(summary:focus) .back", "Enter")
+        assert page.is_visible(f"{link}:focus")
+    page.click("#pair-1 img")
+    assert page.locator("dialog img").bounding_box()["width"] > 400
+    page.keyboard.press("Escape")
+    page.get_by_role("button", name="Copy").first.click()
+    assert page.evaluate("navigator.clipboard.readText()") == page.inner_text("pre >> nth=0")
+
+    assert page.eval_on_selector("#pairs", "t => t.offsetWidth <= t.parentNode.offsetWidth")
+    page.check("#all-columns")
+    counts = sorted(pair["counts"]["exclusive"] for pair in metrics()["pairs"])
+    for expected in (counts, counts[::-1]):
+        page.get_by_role("button", name="Class only").click()
+        cells = page.locator("#pairs tbody tr > :nth-last-child(3)").all()
+        assert [int(cell.get_attribute("data-value")) for cell in cells] == expected
+    for width, height in ((1280, 800), (360, 200)):
+        page.set_viewport_size({"width": width, "height": height})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+    box = page.locator(".scroll:has(#pairs)")
+    assert box.evaluate("box => (box.scrollTo(200, 50), box.scrollTop)") > 0
+    corner = page.locator("#pairs th >> nth=0").bounding_box()
+    assert [corner[side] for side in "xy"] == pytest.approx(
+        [box.bounding_box()[s] for s in "xy"], abs=1
+    )
+
+    page.set_viewport_size({"width": 1280, "height": 800})
+    page.set_content(result._repr_html_())
+    page.click("summary")
+    page.frame_locator("iframe").locator("#row-4").click()
+    page.frame_locator("iframe").locator("#pair-4[open]").wait_for()
+
+    scores, labels = skewed(0)
+    later = scores + labels * np.linspace(-0.5, 0.5, 12)
+    changed = run(scores, labels, later, pairs=[(str(b), str(b + 1)) for b in (4, 10, 0, 8)])
+    page.goto(changed.save("changed").absolute().as_uri())
+    page.get_by_role("button", name="Co-occur AP").click()
+    assert page.locator("#pairs a").all_inner_texts() == ["0", "4", "8", "10"]
+    marks = page.locator("#pairs tbody tr > :nth-child(4)").all_inner_texts()
+    assert "worse" in marks[0]
+    assert "better" in marks[-1]
+
+
+def printed_commands(folder):
+    page = Path(folder, "report.html").read_text(encoding="utf-8")
     commands = re.findall("<pre>(.*?)</pre>", page.replace("\\\n", ""))
-    refit, fit, again = (shlex.split(html.unescape(command))[1:] for command in commands)
+    return [shlex.split(html.unescape(command))[1:] for command in commands]
+
+
+@pytest.mark.slow
+def test_the_reports_commands_fix_the_model_from_another_folder(tmp_path, monkeypatch):
+    write_scenes("my scenes", train=400, val=300)
+    data = make_data("my scenes", batch_size=16)
+    trainer = make_trainer(max_epochs=3, limit_val_batches=0)
+    trainer.fit(make_model(), data)
+    trainer.save_checkpoint("model.ckpt")
+    run_cli("audit --ckpt_path model.ckpt --out out --resamples 50 --k 2 --examples 1")
+    assert "<small>CAM</small>" in Path("out/report.html").read_text(encoding="utf-8")
+
+    debias, refit, again = printed_commands("out")
+    paths = [str(tmp_path / name) for name in ("my scenes", "model.ckpt", "out/pairs.csv")]
+    assert debias[:6] == ["debias", paths[0], "--ckpt_path", paths[1], "--pairs", paths[2]]
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
     main(refit)
-    main(fit)
-    for new in (again[-1], first.replace("_0", "_1")):
-        main([*again[:-1], new])
-        change = metrics("out_after")["after"]["differences"]
-        assert change["intervals"]["exclusive_mAP"][0] > 0
+    main([*again, "--resamples", "100", "--examples", "0"])
+    assert metrics(tmp_path / "out/after")["after"]["fix"]["outcome"] in ("better", "mixed")
+
+
+@pytest.mark.slow
+def test_the_notebook_runs_and_its_results_show_themselves():
+    cells, scope, shown = json.loads((EXAMPLES / "audit.ipynb").read_text())["cells"], {}, []
+    for cell in (cell for cell in cells if cell["cell_type"] == "code"):
+        exec("".join(cell["source"][:-1]), scope)
+        shown.append(eval(cell["source"][-1], scope))
+    found, refitted, compared = (result._repr_html_() for result in shown[1:])
+    assert "on context" in found
+    assert "held-out images" in refitted
+    assert "Before: " in compared
 
 
 def test_a_checkpoint_and_its_predictions_agree(trained, scenes):
@@ -239,9 +328,9 @@ def test_the_share_of_a_map_on_each_region(scenes, monkeypatch):
 
     def lit(model, images, *_):
         maps = torch.zeros(len(images), 64, 64)
-        for own in maps:
+        for heat in maps:
             x, y, width, height = boxes[next(queue), 1]
-            own[y : y + height, x : x + width] = 1
+            heat[y : y + height, x : x + width] = 1
         return {"CAM": maps}
 
     monkeypatch.setattr("lightning_debias.network.network.evidence_maps", lit)
@@ -312,6 +401,6 @@ def test_any_module_with_a_shuffled_loader_is_left_as_it_was():
     exclusive = (labels[:, 0] == 1) & (labels[:, 1] == 0)
     worst = images[exclusive][scores[exclusive, 0].argmin()]
     alone = audit(network, [(torch.tensor([[1, 0]]), worst[None])], ["a", "b"], **options)
-    shown = [own.exhibits["pairs"][0]["misses"][0]["pictures"] for own in (result, alone)]
+    shown = [each.exhibits["pairs"][0]["misses"][0]["pictures"] for each in (result, alone)]
     assert shown[0][0] == shown[1][0]
     assert shown[0][1][0] == "Grad-CAM"

@@ -6,9 +6,10 @@ import torch
 from scipy.stats import mannwhitneyu, norm
 from sklearn.metrics import average_precision_score, precision_recall_curve, roc_auc_score
 
-from lightning_debias import audit
+from lightning_debias import InputError, audit
+from lightning_debias.bias import find_biased_pairs
 from lightning_debias.bias.faults import weigh_evidence
-from lightning_debias.metrics.resampling import pair_figures
+from lightning_debias.metrics.resampling import equal_recall_figures, pair_figures
 from lightning_debias.metrics.thresholds import best_f1_thresholds
 
 
@@ -127,15 +128,65 @@ def test_resampled_figures_with_ties_and_unknown_labels(seed):
         "context_only": (b == 1) | (b == 0) & (c == 1),
         "neither": (b == 1) | (b == 0) & (c == 0),
     }
-    for draw, own in enumerate(weights.T):
+    for draw, drawn in enumerate(weights.T):
         for name, rows in subsets.items():
             for figure, oracle in (("AUROC", roc_auc_score), ("AP", average_precision_score)):
                 if f"{name}_{figure}" in found:
-                    expected = oracle(b[rows], scores[rows], sample_weight=own[rows])
+                    expected = oracle(b[rows], scores[rows], sample_weight=drawn[rows])
                     assert found[f"{name}_{figure}"][draw] == pytest.approx(expected, abs=1e-6)
         rows = (b == 0) & (c == 1)
-        alarms = np.average(scores[rows] >= 1, weights=own[rows])
+        alarms = np.average(scores[rows] >= 1, weights=drawn[rows])
         assert found["false_alarm"][draw] == pytest.approx(alarms)
+
+
+def rates_by_hand(scores, b, c):
+    """Lower the threshold until more than 80% of the class's images reach it."""
+    cut = max(s for s in scores[b == 1] if (scores[b == 1] >= s).mean() > 0.8)
+    return [(scores[(b == x) & (c == y)] >= cut).mean() for x in (1, 0) for y in (1, 0)]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rates_at_equal_recall_are_those_of_the_resampled_images(seed):
+    rng = np.random.default_rng(seed)
+    b, c = rng.choice([1, 0, -1], (2, 200), p=[0.4, 0.5, 0.1])
+    scores = (b + rng.normal(size=200)).round(seed % 2)
+    weights = rng.poisson(size=(200, 5))
+    found = np.array(list(equal_recall_figures(scores, b, c)(weights.astype(np.float32)).values()))
+    for rates, drawn in zip(found.T, weights.T, strict=True):
+        assert rates == pytest.approx(rates_by_hand(*(x.repeat(drawn) for x in (scores, b, c))))
+
+
+def test_leaning_is_that_of_the_mean_rates_and_accuracy_does_not_buy_it():
+    scores, labels = skewed(0)
+    leaning = scores + 1.5 * np.roll(labels, -1, axis=1)
+    sharper = leaning + 0.5 * labels
+    result = run(leaning, labels, sharper, pairs=[("0", "1"), ("2", "3")], resamples=100)
+    rates = np.mean([rates_by_hand(leaning[:, b], *labels.T[b : b + 2]) for b in (0, 2)], axis=0)
+    assert result.metrics["recall_lost"] == pytest.approx(1 - rates[1] / rates[0])
+    assert result.metrics["false_alarm_ratio"] == pytest.approx(rates[2] / rates[3])
+    change = result.metrics["after"]["differences"]
+    assert change["intervals"]["exclusive_mAP"][0] > 0
+    assert change["intervals"]["recall_lost"] == [0, 0]
+    assert "is not shown to lean less" in str(result)
+
+
+def test_a_search_in_blocks_finds_the_same(monkeypatch):
+    scores, labels = skewed(0)
+    scores[:, 4::2] += np.linspace(1, 2, 4) * labels[:, 5::2]
+    labels[3:, 2] = False  # Too rare to be in any test.
+    tensors = torch.tensor(scores).sigmoid(), torch.tensor(labels)
+    whole, suspects = run(scores, labels).metrics, find_biased_pairs(*tensors)
+    monkeypatch.setattr("lightning_debias.bias.counting._ENTRIES_AT_ONCE", 30)
+    result = run(scores, labels)
+    assert (result.metrics, find_biased_pairs(*tensors)) == (whole, suspects)
+    assert set(result.pairs) >= {(str(b), str(b + 1)) for b in (4, 6, 8, 10)}
+
+
+def test_too_many_classes_are_refused_unless_the_pairs_are_given(monkeypatch):
+    monkeypatch.setattr("lightning_debias.workflows.auditing.search.MOST_CLASSES", 11)
+    with pytest.raises(InputError, match=r"12 classes.*--pairs"):
+        run(*skewed(0))
+    assert run(*skewed(0), pairs=[("0", "1")]).metrics["status"] == "clean"
 
 
 def test_intervals_cover_the_true_auroc():
@@ -172,5 +223,5 @@ def test_thresholds_reach_the_best_f1(seed):
     for column in range(1, 12):
         precision, recall, _ = precision_recall_curve(labels[:, column], scores[:, column])
         best = (2 * precision * recall / np.maximum(precision + recall, 1e-9)).max()
-        own, true = reported[:, column], labels[:, column]
-        assert 2 * (own & true).sum() / (own.sum() + true.sum()) == pytest.approx(best)
+        said, true = reported[:, column], labels[:, column]
+        assert 2 * (said & true).sum() / (said.sum() + true.sum()) == pytest.approx(best)

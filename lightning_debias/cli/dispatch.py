@@ -26,6 +26,7 @@ _COMMANDS = {
     "compare": "Train several methods on equal terms, and say which to use.",
     "thresholds": "Copy a checkpoint with a threshold for each class, tuned or given.",
     "export": "Write a checkpoint's model for timm and ONNX.",
+    "examples": "List, print or copy the example configs.",
     "voc_submission": "Write a checkpoint's scores as the PASCAL VOC server takes them.",
 }
 

@@ -1,11 +1,13 @@
 """The commands that need no Trainer."""
 
 import json
+import sys
 from inspect import signature
 from pathlib import Path
 from typing import Any
 
 from lightning_debias.data import MultiLabelDataModule, ReadOptions
+from lightning_debias.files.examples import copy_examples, describe_examples, read_example
 from lightning_debias.network.loaders import ModelOptions
 from lightning_debias.recipes.parser import Parser
 from lightning_debias.report.data_summary import print_data_summary
@@ -19,6 +21,7 @@ from lightning_debias.workflows import (
     set_thresholds,
     write_voc_submission,
 )
+from lightning_debias.workflows.auditing.gate import Gate
 from lightning_debias.workflows.refitting import RefitOptions
 
 _NOT_FOR_SCORING: set[str | int] = {
@@ -58,9 +61,29 @@ def _voc_submission(parser: Parser, args: list[str]) -> None:
 def _audit(parser: Parser, args: list[str]) -> None:
     parser.add_function_arguments(audit_files, as_group=False, skip={"data"})
     parser.add_class_arguments(ModelOptions)
+    parser.add_class_arguments(Gate, as_group=False)
     options = _parse_with_data(parser, args)
-    print(audit_files(**options))
-    print(f"\nReport: {Path(options['out'], 'report.html')}")
+    gate = Gate(options.pop("fail_on"), options.pop("tolerance"))
+    gate.check_models(options["after"] is not None)
+    result = audit_files(**options)
+    print(f"{result}\n\nReport: {Path(options['out'], 'report.html')}")
+    if failures := gate.failures(result.metrics):
+        print("\nThe audit fails --fail_on:", *failures, sep="\n- ", file=sys.stderr)
+        raise SystemExit(1)
+
+
+def _examples(parser: Parser, args: list[str]) -> None:
+    parser.add_argument("name", nargs="?", help="Print this example. By default, all are listed.")
+    parser.add_argument("--out", help="Copy them all into this folder, as some name each other.")
+    parser.add_argument("--overwrite", type=bool, default=False, help="Replace edited copies.")
+    options = parser.parse_args(args)
+    if options.name:
+        print(read_example(options.name), end="")
+    if options.out:
+        print(f"Copied {copy_examples(options.out, options.overwrite)} files to {options.out}.")
+    elif not options.name:
+        for name, summary in describe_examples().items():
+            print(f"{name}\n    {summary}")
 
 
 def _refit(parser: Parser, args: list[str]) -> None:
@@ -123,5 +146,6 @@ TOOLS = {
     "refit": _refit,
     "thresholds": _thresholds,
     "export": _export,
+    "examples": _examples,
     "voc_submission": _voc_submission,
 }

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageOps
 from torch import Tensor
 
-_SIDE = 176
+_PHOTO_SIDE, _MAP_SIDE = 400, 224
 _HEAT = np.array([255, 214, 10], np.float32)
 
 
@@ -20,13 +20,15 @@ def as_picture(pixels: Tensor) -> Image.Image:
 def thumbnail(image: Image.Image) -> str:
     """Return a small copy as a data URL."""
     buffer = io.BytesIO()
-    ImageOps.contain(image, (_SIDE, _SIDE)).save(buffer, "JPEG", quality=80)
+    small = image.copy()
+    small.thumbnail((_PHOTO_SIDE, _PHOTO_SIDE))
+    small.save(buffer, "JPEG", quality=65)
     return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
 def overlay(image: Image.Image, heat: Tensor) -> str:
     """Return a dimmed grey copy, lit in yellow where an (H, W) map is high."""
-    image = ImageOps.contain(image.convert("L"), (_SIDE, _SIDE))
+    image = ImageOps.contain(image.convert("L"), (_MAP_SIDE, _MAP_SIDE))
     heat = heat.float() - heat.min()
     scaled = Image.fromarray((heat / heat.max().clamp(min=1e-12)).numpy())
     light = (

@@ -155,6 +155,8 @@ def audit_files(
             del checkpoint
         else:
             source, table = _labels(data, split)
+        settings.check_size(len(table.classes))
+        origin = origin._replace(root=str(source.path))
         read = [
             from_files.from_model(file, _mapped(models, file, described, table), table, **loading)
             if file in models

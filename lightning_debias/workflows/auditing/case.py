@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from PIL import Image
 from torch import Tensor
 
+from lightning_debias.bias.groups import Groups
+
 Outlines = Callable[[int, str, str], Image.Image | None]
 """Gives a row's masks of two classes, as the red and green of one picture."""
 
@@ -92,3 +94,7 @@ class Case:
     notes: list[str] = field(default_factory=list)
     opening: Sequence[str] = ()
     candidates: Sequence[Candidate] = ()
+
+    def groups(self, pair: tuple[int, int]) -> Groups:
+        """Return the (N,) masks of a (biased, context) pair of columns."""
+        return Groups.of(self.targets[:, pair[0]], self.targets[:, pair[1]])

@@ -3,15 +3,14 @@
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_debias.bias.faults import weigh_evidence
 from lightning_debias.bias.groups import Groups
 from lightning_debias.metrics import average_precision
-from lightning_debias.metrics.resampling import Array, Contest, interval, mean_of, resample
 from lightning_debias.workflows.auditing.case import Case, Scored
+from lightning_debias.workflows.auditing.changes import compare_models
 from lightning_debias.workflows.auditing.search import (
     FAULTS,
     LEAST_GAP,
@@ -20,34 +19,43 @@ from lightning_debias.workflows.auditing.search import (
     Selection,
     corrected,
     gap,
-    measure,
 )
+from lightning_debias.workflows.auditing.series import (
+    Resampled,
+    differences,
+    figures,
+    scored_targets,
+)
+from lightning_debias.workflows.auditing.status import judge
 
 FORMAT_VERSION = 1
-FIXED_FALSE_ALARMS, FIXED_RECALL = 0.05, 0.8
-_MEANS = {
-    "exclusive_mAP": "exclusive_AP",
-    "cooccur_mAP": "cooccur_AP",
-    "false_alarm": "false_alarm",
-    "false_alarm_neither": "false_alarm_neither",
-    **{name: name for names in FAULTS.values() for name in names},
-}
-
-Series = dict[str, Array]
+FIXED_FALSE_ALARMS = 0.05
 
 
 def findings(case: Case, selection: Selection, options: AuditOptions) -> dict[str, Any]:
     """Return the first model's figures, with the second's and the differences under "after"."""
-    drawn = [_resampled(case, model, selection, options.resamples) for model in case.models]
-    first, *rest = (
-        _describe(case, model, selection, options, *own)
-        for model, own in zip(case.models, drawn, strict=True)
-    )
+    pairs = [*selection.chosen, *selection.others]
+    counted = range(len(selection.chosen) or len(pairs))
+    drawn = [Resampled.of(case, model, pairs, options) for model in case.models]
+    described: list[dict[str, Any]] = []
+    for model, series in zip(case.models, drawn, strict=True):
+        rows = _pairs(case, model, selection, options, series)
+        by_class = average_precision(model.logits, scored_targets(case))
+        described.append(
+            {
+                "model": model.name,
+                **judge(case, model, selection, options, rows),
+                "mAP": float(by_class.nanmean()),
+                **figures(series.means(counted)),
+                "rests_on": series.rests_on(counted),
+                "pairs": rows,
+                "AP": dict(zip(case.classes, by_class.tolist(), strict=True)),
+            }
+        )
+    first, *rest = described
     for after in rest:
-        (means, by_pair), (later_means, later_by_pair) = drawn
-        after["differences"] = _differences(means, later_means)
-        for pair, earlier, later in zip(after["pairs"], by_pair, later_by_pair, strict=True):
-            pair["differences"] = _differences(earlier, later)
+        after["differences"] = differences(*(series.means(counted) for series in drawn))
+        after["fix"] = compare_models(first["pairs"], after["pairs"], *drawn)
     return {
         "format_version": FORMAT_VERSION,
         **first,
@@ -67,40 +75,16 @@ def findings(case: Case, selection: Selection, options: AuditOptions) -> dict[st
     }
 
 
-def _resampled(
-    case: Case, model: Scored, selection: Selection, resamples: int
-) -> tuple[Series, list[Series]]:
-    """Return the means over the pairs, and each pair's figures."""
-    measures = [measure(case, model, pair) for pair in (*selection.chosen, *selection.others)]
-    by_pair = resample(measures, len(case.targets), resamples) if measures else []
-    counted = by_pair[: len(selection.chosen) or None]
-    means = {
-        name: mean_of([own[key] for own in counted] or [np.full(resamples + 1, np.nan)])
-        for name, key in _MEANS.items()
-    }
-    if len(case.models) > 1:  # It takes longer than all the rest, and matters in a comparison.
-        columns = zip(model.logits.T.numpy(), _scored_targets(case).T.numpy(), strict=True)
-        contests = [Contest(scores, labels == 1, labels == 0) for scores, labels in columns]
-        means["mAP"] = mean_of([c["AP"] for c in resample(contests, len(case.targets), resamples)])
-    return means, by_pair
-
-
-def _describe(
-    case: Case,
-    model: Scored,
-    selection: Selection,
-    options: AuditOptions,
-    means: Series,
-    by_pair: list[Series],
-) -> dict[str, Any]:
+def _pairs(
+    case: Case, model: Scored, selection: Selection, options: AuditOptions, series: Resampled
+) -> list[dict[str, Any]]:
     pairs = [*selection.chosen, *selection.others]
     evidence = weigh_evidence(model.logits, case.targets, options.min_images, [b for b, _ in pairs])
     rows = []
-    for row, ((b, c), series) in enumerate(zip(pairs, by_pair, strict=True)):
-        groups, figures = Groups.of(case.targets[:, b], case.targets[:, c]), _figures(series)
-        counts = {name: int(count) for name, count in groups.counts()._asdict().items()}
+    for row, (b, c) in enumerate(pairs):
+        counts, values = series.counts[row], figures(series.pair(row))
         p = {f: float(corrected(evidence[f].z_scores[row, c], selection.tests, f)) for f in FAULTS}
-        faults = [f for f in FAULTS if p[f] <= SIGNIFICANCE and gap(figures, f) >= LEAST_GAP]
+        faults = [f for f in FAULTS if p[f] <= SIGNIFICANCE and gap(values, f) >= LEAST_GAP]
         rows.append(
             {
                 "biased": case.classes[b],
@@ -111,47 +95,23 @@ def _describe(
                 "p_values": p,
                 "counts": counts,
                 "threshold": model.thresholds[b],
-                **_at_fixed_rates(model.logits[:, b].double(), case.targets[:, b], groups),
-                **figures,
+                **_unresampled(
+                    model.logits[:, b].double(), case.targets[:, b], case.groups((b, c))
+                ),
+                **values,
             }
         )
-    by_class = average_precision(model.logits, _scored_targets(case))
-    return {
-        "model": model.name,
-        "mAP": float(by_class.nanmean()),
-        **_figures(means),
-        "pairs": rows,
-        "AP": dict(zip(case.classes, by_class.tolist(), strict=True)),
-    }
+    return rows
 
 
-def _scored_targets(case: Case) -> Tensor:
-    return case.targets.index_fill(1, torch.tensor(case.unscored, dtype=torch.long), -1)
-
-
-def _figures(series: Series) -> dict[str, Any]:
-    values = {name: float(own[0]) for name, own in series.items()}
-    return values | {"intervals": {name: interval(own) for name, own in series.items()}}
-
-
-def _differences(earlier: Series, later: Series) -> dict[str, Any]:
-    return _figures({name: later[name] - earlier[name] for name in earlier})
-
-
-def _at_fixed_rates(logits: Tensor, labels: Tensor, groups: Groups) -> dict[str, float]:
-    """Return Eq. 1, and the rates by which the summary says what a fault costs."""
-
-    def level(label: int, share: float) -> Tensor:
-        ordered = logits[labels == label].sort(descending=True).values
-        return ordered[int(share * len(ordered))] if len(ordered) else torch.tensor(torch.nan)
-
-    found = (logits > level(0, FIXED_FALSE_ALARMS)).double()
-    fires, probabilities = (logits >= level(1, FIXED_RECALL)).double(), logits.sigmoid()
+def _unresampled(logits: Tensor, labels: Tensor, groups: Groups) -> dict[str, float]:
+    """Return Singh et al.'s Eq. 1, and the recalls at a fixed rate of false alarms."""
+    absent = logits[labels == 0].sort(descending=True).values
+    level = absent[int(FIXED_FALSE_ALARMS * len(absent))] if len(absent) else torch.nan
+    found, probabilities = (logits > level).double(), logits.sigmoid()
     bias = probabilities[groups.cooccur].mean() / probabilities[groups.exclusive].mean()
     return {
         "bias": float(bias),
         "exclusive_recall_at_5": float(found[groups.exclusive].mean()),
         "cooccur_recall_at_5": float(found[groups.cooccur].mean()),
-        "false_alarm_at_80": float(fires[groups.context_only].mean()),
-        "false_alarm_neither_at_80": float(fires[groups.neither].mean()),
     }

@@ -1,4 +1,4 @@
-"""A finished audit, and its three files."""
+"""A finished audit, and its files."""
 
 import csv
 import json
@@ -9,15 +9,17 @@ from typing import Any
 
 from lightning_debias.files.outputs import Outputs
 from lightning_debias.files.writing import unescape, with_nulls, write_csv, write_text
-from lightning_debias.report import audit_words as words
+from lightning_debias.report import audit_figures, audit_summary, audit_words
+from lightning_debias.report.audit_advice import Step, next_steps
 from lightning_debias.report.audit_words import Origin
-from lightning_debias.report.pages import render
+from lightning_debias.report.pages import notebook_view, render
 from lightning_debias.workflows.auditing.case import Case
 from lightning_debias.workflows.auditing.exhibits import exhibits, map_shares
 from lightning_debias.workflows.auditing.findings import findings
+from lightning_debias.workflows.auditing.gate import Condition, Gate
 from lightning_debias.workflows.auditing.search import AuditOptions, select
 
-FILES = ("report.html", "metrics.json", "pairs.csv")
+FILES = ("report.html", "metrics.json", "pairs.csv", "summary.md")
 _FIGURES = ("bias", "exclusive_AP", "cooccur_AP", "exclusive_AUROC", "cooccur_AUROC", "false_alarm")
 _GROUPS = ("cooccur", "exclusive", "context_only", "neither")
 
@@ -41,12 +43,12 @@ class Audit:
         """Search, measure and draw."""
         selection = select(case, options)
         pairs, metrics = [*selection.chosen, *selection.others], findings(case, selection, options)
-        for model, shares in zip(
-            (metrics, metrics["after"]), map_shares(case, pairs), strict=False
-        ):
-            for pair, share in zip(model["pairs"], shares, strict=True):
-                pair["map_share"] = share
-        shown = exhibits(case, pairs, options.examples)  # First, as it may add a note.
+        models = [model["pairs"] for model in (metrics, metrics["after"]) if model]
+        for row, shares in enumerate(map_shares(case, pairs)):
+            for rows, share in zip(models, shares, strict=True):
+                rows[row]["map_share"] = share
+        culprits = [int(bool(pair.get("new_faults"))) for pair in models[-1]]
+        shown = exhibits(case, pairs, options.examples, culprits)  # First, as it may add a note.
         return cls(with_nulls(metrics), shown, origin)
 
     @property
@@ -54,12 +56,21 @@ class Audit:
         """The pairs that were given, or else those with a proven fault. Any method takes them."""
         return [(p["biased"], p["context"]) for p in self.metrics["pairs"] if p["chosen"]]
 
+    def failures(
+        self, fail_on: Condition | Sequence[Condition], tolerance: float = Gate.tolerance
+    ) -> list[str]:
+        """Say why ``--fail_on`` would fail this audit. An empty list is a pass."""
+        return Gate(fail_on, tolerance).failures(self.metrics)
+
     def __repr__(self) -> str:
         """Return the summary."""
-        return words.summary_text(self.metrics)
+        return audit_summary.as_text(self.metrics)
+
+    def _repr_html_(self) -> str:
+        return notebook_view(self, self._page([]))
 
     def save(self, out: str | Path, overwrite: bool = False) -> Path:
-        """Write report.html, metrics.json and pairs.csv into a folder, and return the first."""
+        """Write report.html, metrics.json, pairs.csv and summary.md, and return the first."""
         outputs = audit_outputs(out, overwrite)
         with outputs.drafting() as draft:
             self.write(draft, outputs.folder)
@@ -67,12 +78,16 @@ class Audit:
 
     def write(self, draft: Path, folder: Path) -> None:
         """Write the files into a draft of the ``folder`` that the page's commands name."""
-        page, figures, pairs = (draft / name for name in FILES)
-        shown = {"audit": self.metrics, "exhibits": self.exhibits, "words": words}
-        steps = words.next_steps(self.metrics, self.origin, folder / pairs.name)
-        write_text(page, render("audit.html", steps=steps, **shown))
+        page, figures, pairs, summary = (draft / name for name in FILES)
+        write_text(page, self._page(next_steps(self.metrics, self.origin, folder / pairs.name)))
         write_text(figures, json.dumps(self.metrics, indent=2) + "\n")
-        write_csv(pairs, _pair_rows(self.metrics))
+        write_csv(pairs, _pair_rows(self.metrics, self.metrics["after"]))
+        write_text(summary, audit_summary.as_markdown(self.metrics))
+
+    def _page(self, steps: list[Step]) -> str:
+        shown = {"audit": self.metrics, "exhibits": self.exhibits, "steps": steps}
+        wording = {"words": audit_words, "figures": audit_figures, "summary": audit_summary}
+        return render("audit.html", **shown, **wording)
 
 
 def audit_outputs(out: str | Path, overwrite: bool, inputs: Sequence[object] = ()) -> Outputs:
@@ -80,17 +95,20 @@ def audit_outputs(out: str | Path, overwrite: bool, inputs: Sequence[object] = (
     return Outputs("audit", Path(out).expanduser(), FILES, overwrite, inputs, _is_from_0_2)
 
 
-def _pair_rows(metrics: dict[str, Any]) -> list[list[Any]]:
+def _pair_rows(metrics: dict[str, Any], after: dict[str, Any] | None = None) -> list[list[Any]]:
+    def cells(pair: dict[str, Any]) -> list[Any]:
+        faults = " and ".join(pair["faults"]).replace("_", " ")
+        return [faults, *("" if pair[name] is None else pair[name] for name in _FIGURES)]
+
+    header = ["biased", "context", "fault", *_FIGURES, *(f"{g}_images" for g in _GROUPS)]
+    header += [f"{name}_after" for name in ("fault", *_FIGURES) if after]
     rows = [
-        [
-            *(pair["biased"], pair["context"], " and ".join(pair["faults"]).replace("_", " ")),
-            *("" if pair[name] is None else pair[name] for name in _FIGURES),
-            *(pair["counts"][group] for group in _GROUPS),
-        ]
-        for pair in metrics["pairs"]
+        [pair["biased"], pair["context"], *cells(pair), *(pair["counts"][g] for g in _GROUPS)]
+        + (cells(after["pairs"][row]) if after else [])
+        for row, pair in enumerate(metrics["pairs"])
         if pair["chosen"]
     ]
-    return [["biased", "context", "fault", *_FIGURES, *(f"{g}_images" for g in _GROUPS)], *rows]
+    return [header, *rows]
 
 
 def _is_from_0_2(file: Path) -> bool:
@@ -101,5 +119,6 @@ def _is_from_0_2(file: Path) -> bool:
         with file.open(encoding="utf-8", newline="") as lines:
             found = [list(map(unescape, row)) for row in csv.reader(lines)]
         return found == [list(map(str, row)) for row in rows]
-    is_page = file.name == "report.html"
-    return b"<title>Context audit" in file.read_bytes() if is_page else "tests" in metrics
+    if file.name == "report.html":
+        return b"<title>Context audit" in file.read_bytes()
+    return file.name == "metrics.json" and "tests" in metrics

@@ -1,18 +1,19 @@
 """Choose the pairs that an audit reports on, and judge each."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_debias.bias import find_biased_pairs
-from lightning_debias.bias.faults import context_shares, p_values, weigh_evidence
+from lightning_debias.bias.counting import in_blocks
+from lightning_debias.bias.faults import context_shares, evidence_in_blocks, p_values
 from lightning_debias.bias.pairs import PairSource, index_pairs, named_pairs
 from lightning_debias.errors import InputError, check_at_least, check_fraction, some
-from lightning_debias.metrics.resampling import Figures, pair_figures
+from lightning_debias.metrics.resampling import Figures, equal_recall_figures, pair_figures
 from lightning_debias.workflows.auditing.case import Case, Scored
 
 IndexPair = tuple[int, int]
@@ -23,6 +24,7 @@ FAULTS = {
     "false_alarms": ("context_only_AUROC", "neither_AUROC"),
 }
 SIGNIFICANCE, LEAST_GAP = 0.01, 0.01
+MOST_CLASSES = 25_000  # For a search, whose time grows with the pairs of classes.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +57,14 @@ class AuditOptions:
         if self.pairs is not None:
             object.__setattr__(self, "pairs", named_pairs(self.pairs))
 
+    def check_size(self, classes: int) -> None:
+        """Refuse a search among too many classes."""
+        if self.pairs is None and classes > MOST_CLASSES:
+            raise InputError(
+                f"The labels have {classes:,} classes, and a search takes at most "
+                f"{MOST_CLASSES:,}. Keep fewer classes, or name the pairs to judge with --pairs."
+            )
+
 
 class Selection(NamedTuple):
     """The pairs of a report.
@@ -74,6 +84,7 @@ class Selection(NamedTuple):
 
 def select(case: Case, options: AuditOptions) -> Selection:
     """Return the given pairs, or search each model's scores."""
+    options.check_size(len(case.classes))
     if options.pairs is not None:
         given = index_pairs(named_pairs(options.pairs), case.classes)
         if lacking := [case.classes[biased] for biased, _ in given if biased in case.unscored]:
@@ -81,9 +92,9 @@ def select(case: Case, options: AuditOptions) -> Selection:
         return Selection(given, [], dict.fromkeys(FAULTS, len(given)))
     trained = [p for model in case.models for p in model.pairs if set(p) <= set(case.classes)]
     others = [pair for pair in index_pairs(trained, case.classes) if pair[0] not in case.unscored]
-    eligible, chosen, is_cut = _eligible(case, others, options), list[IndexPair](), False
+    chosen, is_cut = list[IndexPair](), False
     for model in case.models:
-        found, tests = _faulty(case, model, eligible, options)
+        found, tests = _faulty(case, model, others, options)
         chosen += [pair for pair in found[: options.k] if pair not in chosen]
         is_cut |= len(found) > options.k
     probabilities = case.models[0].logits.double().sigmoid()
@@ -101,42 +112,74 @@ def corrected(z_scores: Tensor, tests: Mapping[str, int], fault: str) -> Tensor:
     return p_values(z_scores, len(FAULTS) * tests[fault])
 
 
-def _eligible(case: Case, trained: list[IndexPair], options: AuditOptions) -> dict[str, Tensor]:
-    """Return the (M, M) mask of the pairs to test for each fault."""
-    shares = context_shares(case.targets)
-    if case.train_targets is not None:
-        shares = shares.maximum(context_shares(case.train_targets))
-    usual = shares >= options.min_cooccurrence
-    for pair in trained:
-        usual[pair] = True
-    # A class that fires on something which it avoids is mistaken for it, and leans on nothing.
-    meets = shares >= (case.targets == 1).float().mean(dim=0) / 2
-    masks = {"misses": usual, "false_alarms": usual | meets}
-    for mask in masks.values():
-        mask[list(case.unscored)] = False
-    return masks
+def commonest_contexts(case: Case, options: AuditOptions) -> list[IndexPair]:
+    """Return each class that usually has some context, with the commonest one."""
+    pairs, scored = [], sorted(set(range(len(case.classes))) - set(case.unscored))
+    for block in in_blocks(scored, len(case.classes)):
+        shares = _shares(case.targets, case.train_targets, block)
+        shares[range(len(block)), block] = 0
+        for biased, share, context in zip(block, *shares.max(dim=1), strict=True):
+            if share > 0 and share >= options.min_cooccurrence:
+                pairs.append((biased, int(context)))
+    return pairs
+
+
+def _shares(targets: Tensor, train_targets: Tensor | None, block: Sequence[int]) -> Tensor:
+    """Return how often each class of a block has each context, here or in training."""
+    shares = context_shares(targets, block)
+    return shares if train_targets is None else shares.maximum(context_shares(train_targets, block))
+
+
+def _suspects(
+    case: Case, model: Scored, trained: list[IndexPair], options: AuditOptions
+) -> tuple[dict[str, Tensor], dict[str, int]]:
+    """Test every pair that can be judged. Keep those that would be proven as the only test.
+
+    Returns:
+        For each fault, rows of (biased, context, z-score, gap), and the number of tests.
+    """
+    present = (case.targets == 1).sum(dim=0)
+    kept = (present >= options.min_images).nonzero().flatten()  # No other class can be in a test.
+    targets, names = case.targets[:, kept], kept.tolist()
+    train = None if case.train_targets is None else case.train_targets[:, kept]
+    unscored = set(case.unscored)
+    scored = [place for place, column in enumerate(names) if column not in unscored]
+    rows, tests = {f: [torch.empty(0, 4).double()] for f in FAULTS}, dict.fromkeys(FAULTS, 0)
+    blocks = evidence_in_blocks(model.logits[:, kept], targets, options.min_images, scored)
+    for block, evidence in blocks:
+        shares, columns = _shares(targets, train, block), kept[block]
+        usual = shares >= options.min_cooccurrence
+        for biased, context in trained:
+            usual[columns == biased] |= kept == context
+        # A class that fires on something which it avoids is mistaken for it, and leans on nothing.
+        meets = shares >= present[kept] / len(targets) / 2
+        for fault, eligible in {"misses": usual, "false_alarms": usual | meets}.items():
+            z_scores, gaps = evidence[fault]
+            tested = eligible & z_scores.isfinite()
+            tests[fault] += int(tested.sum())
+            b, c = (tested & (p_values(z_scores, 1) <= SIGNIFICANCE)).nonzero().T
+            rows[fault].append(torch.stack([columns[b], kept[c], z_scores[b, c], gaps[b, c]], 1))
+    return {fault: torch.cat(parts) for fault, parts in rows.items()}, tests
 
 
 def _faulty(
-    case: Case, model: Scored, eligible: dict[str, Tensor], options: AuditOptions
+    case: Case, model: Scored, trained: list[IndexPair], options: AuditOptions
 ) -> tuple[list[IndexPair], dict[str, int]]:
     """Return up to k + 1 pairs with a fault, the costliest first, and the numbers of tests."""
-    evidence = weigh_evidence(model.logits, case.targets, options.min_images)
-    tests = {f: int((own.z_scores.isfinite() & eligible[f]).sum()) for f, own in evidence.items()}
-    found = []
-    for fault, (z_scores, gaps) in evidence.items():
-        proven = eligible[fault] & (corrected(z_scores, tests, fault) <= SIGNIFICANCE)
+    (suspects, tests), found = _suspects(case, model, trained, options), []
+    for fault, rows in suspects.items():
+        proven = rows[(corrected(rows[:, 2], tests, fault) <= SIGNIFICANCE) & (rows[:, 3] > 0)]
+        proven = proven[proven[:, 3].argsort(descending=True, stable=True)]
         # A class's other contexts mostly come along with the costliest.
-        costs, contexts = gaps.where(proven, 0).max(dim=1)
-        order = costs.argsort(descending=True, stable=True)[: int((costs > 0).sum())].tolist()
-        for place, biased in enumerate(order):
-            found.append((place, -float(costs[biased]), (biased, int(contexts[biased])), fault))
+        firsts = np.sort(np.unique(proven[:, 0].numpy(), return_index=True)[1])
+        for place, (biased, context, _, cost) in enumerate(proven[firsts].tolist()):
+            found.append((place, -cost, (int(biased), int(context)), fault))
     pairs: list[IndexPair] = []
     # The faults take turns. False alarms cost more AUROC, and would crowd the misses out.
     for *_, pair, fault in sorted(found):
         if len(pairs) <= options.k and pair not in pairs:
             figures = measure(case, model, pair)(np.ones((len(case.targets), 1), np.float32))
-            if gap({name: float(value[0]) for name, value in figures.items()}, fault) >= LEAST_GAP:
+            if gap(figures, fault)[0] >= LEAST_GAP:
                 pairs.append(pair)
     return pairs, tests
 
@@ -145,10 +188,13 @@ def measure(case: Case, model: Scored, pair: IndexPair) -> Figures:
     """Return the function that gives a model's figures on a pair."""
     biased, context = (case.targets[:, column].numpy() for column in pair)
     threshold = float(torch.tensor(model.thresholds[pair[0]], dtype=torch.float64).logit())
-    return pair_figures(model.logits[:, pair[0]].double().numpy(), biased, context, threshold)
+    logits = model.logits[:, pair[0]].double().numpy()
+    ranked = pair_figures(logits, biased, context, threshold)
+    rates = equal_recall_figures(logits, biased, context)
+    return lambda weights: {**ranked(weights), **rates(weights)}
 
 
-def gap(figures: Mapping[str, float], fault: str) -> float:
-    """Return the AUROC that a fault costs."""
+def gap(figures: Mapping[str, Any], fault: str) -> Any:
+    """Return the AUROC that a fault costs, as a number or for each resample."""
     harder, easier = FAULTS[fault]
     return figures[easier] - figures[harder]

@@ -1,0 +1,200 @@
+"""An audit's summary: one list of blocks, for the terminal, a pull request and the page."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+from lightning_debias.errors import some
+from lightning_debias.report import audit_words as words
+from lightning_debias.report.audit_figures import (
+    AT_THRESHOLDS,
+    MAIN_COLUMNS,
+    MEANS,
+    Figures,
+    change_in_words,
+    mark,
+    number,
+    span,
+)
+from lightning_debias.report.pages import percent
+
+_MOST_ITEMS = 8
+_LISTS = {
+    "better": "Got better",
+    "mixed": "Gained on one side, lost on another",
+    "worse": "Got worse",
+}
+_MOVES = ("exclusive_AP", "cooccur_AP", "false_alarm_at_80")
+_MARKUP = re.compile(r"[\\`*_\[\]<>|~&$#@]|:(?=\S)|(?<=www)\.")
+
+
+class Item(NamedTuple):
+    """A line of a list, and the number of the pair that it is about."""
+
+    text: str
+    pair: int
+
+
+class Block(NamedTuple):
+    """A part of the summary: a title, then paragraphs, a list, or a table under its headings."""
+
+    tone: Literal["plain", "quiet", "warning", "better", "worse"] = "plain"
+    title: str = ""
+    paragraphs: Sequence[str] = ()
+    items: Sequence[Item] = ()
+    rows: Sequence[Sequence[str]] = ()
+
+
+def blocks(metrics: Figures) -> list[Block]:
+    """Return all that follows the headline."""
+    model = metrics["after"] or metrics
+    found = [
+        Block(paragraphs=metrics["opening"]),
+        Block(rows=_candidates(metrics["candidates"])),
+        *(_two_models(metrics) if metrics["after"] else _one_model(metrics)),
+        Block(paragraphs=words.threshold_notes(model)),
+    ]
+    return [block for block in found if block.paragraphs or block.items or block.rows]
+
+
+def as_text(metrics: Figures) -> str:
+    """Return the summary for a terminal."""
+    parts = [f"{words.headline(metrics)}, on {metrics['images']:,} photos."]
+    for block in [*blocks(metrics), _asides(metrics)]:
+        widths = [max(map(len, column)) for column in zip(*block.rows, strict=True)]
+        table = [
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+            for name, *cells in block.rows
+        ]
+        title = [f"{block.title}:"] if block.title else []
+        items = [f"- {text}" for text in _first_items(block)]
+        parts.append("\n".join([*title, *block.paragraphs, *items, *table]))
+    return "\n\n".join(filter(None, parts))
+
+
+def as_markdown(metrics: Figures) -> str:
+    """Return the summary for a pull request."""
+    parts = [f"## {words.headline(metrics)}", _escaped(subject(metrics))]
+    for block in [*blocks(metrics), _asides(metrics)]:
+        table = [f"| {' | '.join(map(_escaped, row))} |" for row in block.rows]
+        table[1:1] = ["|---" + "|--:" * (len(row) - 1) + "|" for row in block.rows[:1]]
+        items = [f"- {_escaped(text)}" for text in _first_items(block)]
+        parts += [block.title and f"### {block.title}", *map(_escaped, block.paragraphs)]
+        parts += ["\n".join(items), "\n".join(table)]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def subject(metrics: Figures) -> str:
+    """Say what was audited."""
+    models = metrics["model"]
+    if metrics["after"]:
+        models += f" (before) and {metrics['after']['model']} (after)"
+    return f"Context audit of {models}, on {metrics['images']:,} photos from {metrics['source']}."
+
+
+def _one_model(metrics: Figures) -> Iterable[Block]:
+    is_open = metrics["status"] == "inconclusive"
+    yield Block("warning" if is_open else "plain", paragraphs=words.doubts(metrics, metrics))
+    yield Block("worse", items=_faults(metrics, "faults"))
+    if metrics["pairs"] and not is_open:
+        rows = [[t, number(metrics[name], name), span(metrics, name)] for name, t in MEANS.items()]
+        yield Block(rows=[["Means over the pairs", "Value", "95% interval"], *rows])
+        yield Block("quiet", paragraphs=[words.basis(metrics, metrics["rests_on"])])
+
+
+def _two_models(metrics: Figures) -> Iterable[Block]:
+    second, fix = metrics["after"], metrics["after"]["fix"]
+    before, after = fix["before"], fix["after"]
+    old, new = (words.status_line(metrics, model) for model in (metrics, second))
+    lines = [f"Before: {old[0].lower()}{old[1:]}. After: {new[0].lower()}{new[1:]}."]
+    leans_less = {"recall_lost", "false_alarm_ratio"} & set(after["better"])
+    if fix["outcome"] in ("better", "mixed") and not leans_less:
+        lines.append("The new model does better on these pairs, but is not shown to lean less.")
+    yield Block(paragraphs=lines)
+    yield Block("warning", paragraphs=[*_cautions(fix), *words.doubts(metrics, second)])
+
+    rows, change = (
+        [["Means over the pairs", "Before", "After", "Change", "95% interval", ""]],
+        after["differences"],
+    )
+    for name, title in MEANS.items():
+        if before[name] is not None or after[name] is not None:
+            values = [number(side[name], name) for side in (before, after)]
+            values += [number(change[name], name, "+"), span(change, name, "+")]
+            rows.append([title, *values, mark(after, name)])
+    yield Block(rows=rows)
+    if fix["rests_on"]["pairs"]:
+        chosen = (
+            "The pairs are those where the old model did worst on these same photos, which "
+            "flatters the new. For a fair test, audit other photos with --pairs."
+            if metrics["searched"]
+            else "If an audit of these same photos chose the pairs, that flatters the new model."
+        )
+        yield Block("quiet", paragraphs=[f"{words.basis(metrics, fix['rests_on'])} {chosen}"])
+
+    for outcome, title in _LISTS.items():
+        moved = [
+            Item(_moves(earlier, later), row)
+            for row, (earlier, later) in enumerate(
+                zip(metrics["pairs"], second["pairs"], strict=True), 1
+            )
+            if later["outcome"] == outcome and not later["new_faults"]
+        ]
+        yield Block("better" if outcome == "better" else "worse", title, items=moved)
+    yield Block("worse", "Newly at fault", items=_faults(second, "new_faults"))
+
+
+def _cautions(fix: Figures) -> Iterable[str]:
+    before, after = fix["before"], fix["after"]
+    moved = [name for name in AT_THRESHOLDS if name in after["worse"]]
+    moved = [name for name in moved if abs(after["differences"][name]) > 0.01]
+    for name in dict.fromkeys([*fix["losses"], *moved]):
+        remedy = (
+            " Tune them again with the command lightning thresholds."
+            if name in AT_THRESHOLDS
+            else ""
+        )
+        yield f"Caution. {change_in_words(before, after, name)}.{remedy}"
+
+
+def _moves(earlier: Figures, later: Figures) -> str:
+    """Say which of a pair's figures have changed beyond chance."""
+    names = [name for name in _MOVES if mark(later, name)]
+    names += [name for name in AT_THRESHOLDS if name in later["worse"]]
+    titles = MAIN_COLUMNS | AT_THRESHOLDS
+    moves = (f"{titles[n]} {percent(earlier[n])} to {percent(later[n])}." for n in names)
+    state = (
+        "Still at fault." if later["faults"] else "No fault shown now." * bool(earlier["faults"])
+    )
+    return " ".join([f"“{later['biased']}” and “{later['context']}”:", *moves, state]).strip()
+
+
+def _faults(model: Figures, key: str) -> list[Item]:
+    pairs = enumerate(model["pairs"], 1)
+    return [Item(words.sentence(pair, fault), row) for row, pair in pairs for fault in pair[key]]
+
+
+def _candidates(candidates: Sequence[Figures]) -> list[list[str]]:
+    titles = list(dict.fromkeys(title for each in candidates for title in each["figures"]))
+    rows = [
+        [each["name"] + " (chosen)" * each["chosen"]]
+        + [percent(each["figures"].get(title)) for title in titles]
+        for each in candidates
+    ]
+    return rows and [["Candidate", *titles], *rows]
+
+
+def _asides(metrics: Figures) -> Block:
+    """Return what was left out, which the page lists in full, and the notes."""
+    unmatched = [f"{kind}: {some(names)}." for kind, names in metrics["unmatched"].items()]
+    return Block(paragraphs=[*unmatched, *metrics["notes"]])
+
+
+def _first_items(block: Block) -> list[str]:
+    texts, rest = [item.text for item in block.items], len(block.items) - _MOST_ITEMS
+    return [*texts[:_MOST_ITEMS], f"And {rest} more."] if rest > 0 else texts
+
+
+def _escaped(text: str) -> str:
+    """Keep text from being read as markup, a link or a formula."""
+    return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
