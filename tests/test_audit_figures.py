@@ -189,6 +189,7 @@ def test_too_many_classes_are_refused_unless_the_pairs_are_given(monkeypatch):
     assert run(*skewed(0), pairs=[("0", "1")]).metrics["status"] == "clean"
 
 
+@pytest.mark.slow
 def test_intervals_cover_the_true_auroc():
     truth, covered = norm.cdf(2.5 / 2**0.5), 0
     for seed in range(60):

@@ -57,7 +57,7 @@ def equation_one(probabilities, targets, train, share, least):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_discovery_is_equations_one_and_two(seed, monkeypatch):
-    monkeypatch.setattr("lightning_debias.bias.discovery._AT_ONCE", 64 if seed < 3 else 1000)
+    monkeypatch.setattr("lightning_debias.bias.counting._IMAGES_AT_ONCE", 64 if seed < 3 else 1000)
     (logits, targets), (_, train) = sample(seed), sample(seed + 100)
     train = train if seed % 2 else None
     found = find_biased_pairs(logits.sigmoid(), targets, 4, 0.25, 6, train_targets=train)

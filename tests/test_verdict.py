@@ -46,7 +46,7 @@ def test_an_opening_and_candidates_stand_under_the_headline():
 def leaning(scores, labels, *classes):
     scores = scores.copy()
     for biased in classes:
-        scores[:, biased] += 2.0 * labels[:, biased + 1] - 1.8
+        scores[labels[:, biased] & ~labels[:, biased + 1], biased] -= 2
     return scores
 
 
