@@ -13,7 +13,7 @@ from lightning_debias.errors import some
 from lightning_debias.files.outputs import Outputs
 from lightning_debias.files.writing import with_nulls, write_csv, write_text
 from lightning_debias.report import comparison_table as table
-from lightning_debias.report.pages import render
+from lightning_debias.report.pages import notebook_view, render
 from lightning_debias.workflows.comparing.advice import advised_recipe, recommend
 from lightning_debias.workflows.comparing.entries import RESAMPLES, Entries
 from lightning_debias.workflows.comparing.runs import Runs
@@ -106,6 +106,9 @@ class Comparison:
         if unfinished := list(self.results["unfinished"]):
             lines.append(f"That may change, as seeds of {some(unfinished)} are still to come.")
         return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        return notebook_view(self)
 
     def save(self, out: Path, overwrite: bool = False) -> None:
         """Write results.json, the tables, the plot, advised.yaml and report.html.

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from lightning_debias.report.pages import notebook_view
 from lightning_debias.workflows.refitting.rows import Setting
 
 _TITLES = {
@@ -99,6 +100,9 @@ class Refit:
             ),
         ]
         return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        return notebook_view(self)
 
     def _parts(self, figure: str) -> str:
         before, after = self.before[figure], self.after[figure]
