@@ -249,7 +249,7 @@ def test_the_notebook_runs_and_its_results_show_themselves():
         exec("".join(cell["source"][:-1]), scope)
         shown.append(eval(cell["source"][-1], scope))
     found, refitted, compared = (result._repr_html_() for result in shown[1:])
-    assert "on context" in found
+    assert re.search(r"\d class(es)? leans? on context", found)
     assert "held-out images" in refitted
     assert "Before: " in compared
 
@@ -262,7 +262,7 @@ def test_a_checkpoint_and_its_predictions_agree(trained, scenes):
     assert result["after"]["differences"]["mAP"] == pytest.approx(0, abs=1e-6)
     logged = [row["val/mAP"] for row in read_csv(trained / "metrics.csv") if row["val/mAP"]]
     assert result["mAP"] == pytest.approx(float(logged[-1]))
-    assert "<small>Grad-CAM</small>" in Path("out/report.html").read_text(encoding="utf-8")
+    assert "<small>Grad-CAM, before</small>" in Path("out/report.html").read_text(encoding="utf-8")
 
 
 def test_a_context_needs_no_scores(files):

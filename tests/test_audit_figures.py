@@ -167,7 +167,7 @@ def test_leaning_is_that_of_the_mean_rates_and_accuracy_does_not_buy_it():
     change = result.metrics["after"]["differences"]
     assert change["intervals"]["exclusive_mAP"][0] > 0
     assert change["intervals"]["recall_lost"] == [0, 0]
-    assert "is not shown to lean less" in str(result)
+    assert "does better on these pairs, but" in str(result)
 
 
 def test_a_search_in_blocks_finds_the_same(monkeypatch):

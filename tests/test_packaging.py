@@ -49,7 +49,7 @@ def test_examples_are_listed_printed_and_copied_but_edits_are_kept(capsys):
         assert Path("mine", file.relative_to(EXAMPLES)).read_bytes() == file.read_bytes()
 
     Path("mine/small.yaml").write_text("edited")
-    for command, message in [("--out mine", "left alone"), ("smal", "Did you mean 'small.yaml'")]:
+    for command, message in [("--out mine", "left alone"), ("smal", "Did you mean 'small'")]:
         with pytest.raises(SystemExit):
             run_cli("examples", command)
         assert message in capsys.readouterr().err

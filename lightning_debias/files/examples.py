@@ -30,7 +30,10 @@ def read_example(name: str) -> str:
     """Return an example's text. Its name needs neither ``examples/`` nor ``.yaml``."""
     files, name = _files(), name.removeprefix("examples/")
     if not (file := files.get(name) or files.get(f"{name}.yaml")):
-        hint = suggest(name, files) or " `lightning examples` lists them."
+        hint = (
+            suggest(name, (known.removesuffix(".yaml") for known in files))
+            or " `lightning examples` lists them."
+        )
         raise InputError(f"There is no example {name!r}.{hint}")
     return file.read_text(encoding="utf-8")
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from lightning_debias.errors import some
+from lightning_debias.metrics.leaning import Leaning
 from lightning_debias.report import audit_words as words
 from lightning_debias.report.audit_figures import (
     AT_THRESHOLDS,
@@ -107,9 +108,10 @@ def _two_models(metrics: Figures) -> Iterable[Block]:
     before, after = fix["before"], fix["after"]
     old, new = (words.status_line(metrics, model) for model in (metrics, second))
     lines = [f"Before: {old[0].lower()}{old[1:]}. After: {new[0].lower()}{new[1:]}."]
-    leans_less = {"recall_lost", "false_alarm_ratio"} & set(after["better"])
-    if fix["outcome"] in ("better", "mixed") and not leans_less:
-        lines.append("The new model does better on these pairs, but is not shown to lean less.")
+    leaning = {mark(after, name) for name in Leaning._fields}
+    if fix["outcome"] in ("better", "mixed") and ("better" not in leaning or "worse" in leaning):
+        how = "by one measure it leans more" if "worse" in leaning else "is not shown to lean less"
+        lines.append(f"The new model does better on these pairs, but {how}.")
     yield Block(paragraphs=lines)
     yield Block("warning", paragraphs=[*_cautions(fix), *words.doubts(metrics, second)])
 
@@ -170,8 +172,13 @@ def _moves(earlier: Figures, later: Figures) -> str:
 
 
 def _faults(model: Figures, key: str) -> list[Item]:
-    pairs = enumerate(model["pairs"], 1)
-    return [Item(words.sentence(pair, fault), row) for row, pair in pairs for fault in pair[key]]
+    items = []
+    for row, pair in enumerate(model["pairs"], 1):
+        for fault in pair[key]:
+            is_doubtful = key == "new_faults" and not mark(pair, f"{fault}_gap")
+            doubt = " The change from the old model may be chance." * is_doubtful
+            items.append(Item(words.sentence(pair, fault) + doubt, row))
+    return items
 
 
 def _candidates(candidates: Sequence[Figures]) -> list[list[str]]:

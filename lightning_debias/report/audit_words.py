@@ -50,7 +50,10 @@ def verdict(pair: Figures) -> str:
     """Name a pair's faults, or say why it has none."""
     if pair["faults"]:
         return " and ".join(pair["faults"]).replace("_", " ").capitalize()
-    return "Too few images" if pair["too_few"] else "No fault shown"
+    untested = [fault for fault, p in pair["p_values"].items() if p is None]
+    if len(untested) == 1:
+        return f"Too few images for {untested[0].replace('_', ' ')}"
+    return "Too few images" if untested else "No fault shown"
 
 
 def headline(metrics: Figures) -> str:
