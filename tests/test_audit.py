@@ -224,10 +224,11 @@ def printed_commands(folder):
 
 @pytest.mark.slow
 def test_the_reports_commands_fix_the_model_from_another_folder(tmp_path, monkeypatch):
-    write_scenes("my scenes", train=400, val=300)
-    data = make_data("my scenes", batch_size=16)
-    trainer = make_trainer(max_epochs=3, limit_val_batches=0)
-    trainer.fit(make_model(), data)
+    write_scenes("my scenes", train=800, val=500)
+    data = make_data("my scenes", batch_size=32, image_size=48)
+    trainer = make_trainer(max_epochs=2, limit_val_batches=0)
+    narrow = {"channels": [16, 24, 32, 64], "stem_width": 8}
+    trainer.fit(make_model("resnet10t", backbone_args=narrow, lr=5e-3), data)
     trainer.save_checkpoint("model.ckpt")
     run_cli("audit --ckpt_path model.ckpt --out out --resamples 50 --k 2 --examples 1")
     assert "<small>CAM</small>" in Path("out/report.html").read_text(encoding="utf-8")
