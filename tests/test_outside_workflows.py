@@ -129,6 +129,7 @@ def test_the_refit_command_leaves_other_classes_alone(scenes):
         ({"last": "Tanh"}, {}, "ends in Tanh, and not in a linear layer"),
         ({"ending": "Softmax"}, {}, "has a softmax"),
         ({}, {"class_map": {"ring": "a"}}, "--class_map"),
+        ({}, {"rewind": True}, "can be rewound"),
         ({}, {"data": {}}, "Give --data.root"),
         ({}, {"classes": list("abcdef")}, "as --classes"),
     ],

@@ -156,7 +156,7 @@ class Network:
         """Return a picture resized and cropped as its inputs are, as (3, H, W) from 0 to 1."""
         steps = self.preprocessing or Preprocessing()
         mean, std = torch.tensor([steps.mean, steps.std]).view(2, 3, 1, 1)
-        return (self.prepare(picture) * std + mean).clamp(0, 1)
+        return torch.addcmul(mean, self.prepare(picture), std).clamp(0, 1)
 
     def loader(
         self, table: LabelTable, batch_size: int = 32, num_workers: int = 0

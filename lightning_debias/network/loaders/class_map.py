@@ -1,5 +1,6 @@
 """Merge a model's classes into the labels', such as ImageNet's 118 breeds into "dog"."""
 
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -81,7 +82,11 @@ def _entries(class_map: Mapping[str, str] | str | Path) -> Iterator[tuple[str, s
         )
     for line, name, label in zip(sheet.lines, columns["model"], columns["label"], strict=True):
         if label:
-            yield f"{sheet.file}, line {line}", name, label
+            yield f"{sheet.file}, line {line}", _composed(name), _composed(label)
+
+
+def _composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)  # As the label readers spell accents.
 
 
 def _spellings(classes: Sequence[str]) -> dict[str, set[int]]:

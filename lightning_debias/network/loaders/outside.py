@@ -100,7 +100,7 @@ class OutsideModel:
         changes |= {
             k: given[k] for k in given.keys() & {"crop_pct", "interpolation", "mean", "std"}
         }
-        config = {"interpolation": "bilinear"} | self.photos | changes
+        config: dict[str, Any] = {"interpolation": "bilinear", **self.photos, **changes}
         flags = {"input_size": "--image_size", "crop_mode": "--resize", "mean": "--mean"}
         if needed := [
             flag for key, flag in (flags | {"std": "--std"}).items() if key not in config

@@ -53,7 +53,7 @@ def read_weights(file: Path, options: ModelOptions) -> OutsideModel:
     names |= _classifier_names(state, prefix, names.values(), backbone, file)
     count = len(state[list(names.values())[-1]])
     size = {"img_size": options.image_size} if backbone.fixed_size and options.image_size else {}
-    args = backbone.args | size
+    args: dict[str, Any] = backbone.args | size
     module = timm.create_model(backbone.name, num_classes=count, **args).eval()
     weights = module.state_dict()
     for key in weights.keys() - names.keys():  # Such as the bias of a classifier that has none.

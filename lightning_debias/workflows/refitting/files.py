@@ -44,6 +44,8 @@ def refit_checkpoint(
     network, checkpoint = saved.network.with_thresholds(thresholds), saved.checkpoint
     if obstacle := network.refit_obstacle():
         raise InputError(obstacle)
+    if aim.rewind and network.starting_weights is None:
+        raise InputError(f"Only timm's networks can be rewound. Refit {network.name} without it.")
     files = network.saver.files if network.saver else ()
     inputs = [ckpt_path, *(Path(ckpt_path, file) for file in files), pairs, aim.rewind]
     inputs += described.given().values()
