@@ -18,7 +18,7 @@ from lightning_debias.recipes.callbacks import RunLogger
 from lightning_debias.recipes.preflight import warn_of_slurm_checkpoints
 from tests.helpers import REPOSITORY, free_port, make_trainer, run_cli
 from tests.killed_runs import run
-from tests.test_cli import refusal
+from tests.test_cli import logged, refusal
 
 CCD = ("CCDHead", [{"class_path": "ConfounderSnapshot", "init_args": {"start_epoch": 2}}, "EMA"])
 FINDER = {"start_epoch": 3, "fraction": 0.5, "min_exclusive": 1}
@@ -116,6 +116,14 @@ def test_a_finished_run_that_is_queued_again_changes_nothing(scenes, capsys, mon
     assert "another trainer.callbacks" in refusal(capsys, fit, "--trainer.callbacks+ EMA")
     assert "the default logger" in refusal(capsys, fit, "--trainer.logger false")
     assert "not both" in refusal(capsys, fit, f"--resume true --ckpt_path {before[0]}")
+
+
+@pytest.mark.slow
+def test_two_ranks_validate_a_finished_run_together(scenes):
+    fit = f"{command(scenes, 'LinearHead', [], devices=2)} --trainer.max_epochs 1"
+    assert [in_processes(fit, 2) for _ in range(2)] == [[0, 0]] * 2
+    first, again = (logged(f"lightning_logs/version_{n}", "val/mAP") for n in (0, 1))
+    assert again == pytest.approx(first)
 
 
 @pytest.mark.slow

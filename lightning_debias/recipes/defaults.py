@@ -45,7 +45,7 @@ def describe_defaults(recipe: Recipe) -> str:
     head = (recipe["model.head.class_path"] or "its head").rpartition(".")[2]
     return (
         f"No --model.backbone is given, so the default recipe applies: {recipe['model.backbone']} "
-        f"with {head}, {recipe['trainer.max_epochs']} epochs at {recipe['data.image_size']} px. "
+        f"with {head}, {recipe['data.image_size']} px, max_epochs {recipe['trainer.max_epochs']}. "
         "`lightning fit --print_config` shows the rest."
     )
 

@@ -38,7 +38,7 @@ def peek(layer: Layer | str) -> Layer:
 
 def by_name(layer: Mapping[str, Any]) -> Layer:
     """Return a layer's values under names of up to two parts, such as ``model.head``."""
-    named = {}
+    named: Layer = {}
     for key, value in layer.items():
         is_group = key in ("data", "model", "trainer") and isinstance(value, dict)
         named |= {f"{key}.{k}": v for k, v in value.items()} if is_group else {str(key): value}

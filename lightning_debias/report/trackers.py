@@ -53,7 +53,8 @@ def _draw(scores: PairScores) -> Any:
 
     places = range(len(scores.pairs))
     figure = Figure(figsize=(6.4, min(1.4 + 0.3 * len(places), 60)), layout="constrained")
-    axes, canvas = figure.subplots(), FigureCanvasAgg(figure)
+    axes = figure.subplots()
+    canvas: Any = FigureCanvasAgg(figure)
     alone, both = (100 * scores.by_pair[k].cpu().numpy() for k in ("exclusive_AP", "cooccur_AP"))
     axes.hlines(places, alone, both, color="0.7")
     axes.plot(alone, places, "o", color="#a8321b", label="Without the context")
