@@ -131,7 +131,6 @@ def test_classes_that_look_alike_get_a_note(writer, tmp_path):
         {"separator": "|"},
         {"year": 2014},
         {"stuff": True},
-        {"difficult": "absent"},
         {"blank": "absent"},
     ],
 )
@@ -210,3 +209,8 @@ def test_every_recipes_root_is_read_as_its_data_set(tmp_path):
         }
         name = settings["root"].removeprefix("data/")
         assert inspect(data / name, **options)["format"] == formats.get(name, name)
+
+
+def test_a_voc_recipes_difficult_option_carries_over_to_other_labels(tmp_path):
+    layouts.yolo(tmp_path, truth())  # As examples/compare_coco.yaml has it.
+    assert read_labels(tmp_path, difficult="present").targets.equal(read_labels(tmp_path).targets)

@@ -5,10 +5,10 @@ from typing import Any
 
 from lightning_debias.bias.faults import context_counts
 from lightning_debias.data.checks import missing_photos, overlaps
-from lightning_debias.data.notes import collecting
 from lightning_debias.data.readers import LabelSource
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.table import LabelTable
+from lightning_debias.runtime.notes import collecting
 
 _PAIRS, _LEAST_TOGETHER = 10, 5
 

@@ -25,11 +25,10 @@ Format = Literal[
 Difficult = Literal["unknown", "present", "absent"]
 Meaning = Literal["absent", "unknown"]
 
-# The options that only some formats can honour.
+# The options that only some formats can honour. One with no difficult objects honours that option.
 _FORMATS_OF: dict[str, tuple[Format, ...]] = {
     "year": ("coco", "coco_maps", "voc", "voc_xml"),
     "stuff": ("coco", "coco_maps"),
-    "difficult": ("voc", "voc_xml"),
     **dict.fromkeys(("image_column", "label_columns"), ("table", "label_studio")),
     **dict.fromkeys(("split_column", "group_column", "separator"), ("table",)),
     **dict.fromkeys(("minus_one", "blank", "min_confidence"), ("table",)),

@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from lightning_debias.data import LabelTable, ReadOptions
-from lightning_debias.data.notes import collecting
 from lightning_debias.data.readers import LabelSource
 from lightning_debias.data.readers.split_names import split_name
 from lightning_debias.data.score_files import ScoreKind
@@ -23,6 +22,7 @@ from lightning_debias.network.loaders.class_map import with_class_map
 from lightning_debias.network.network import Network
 from lightning_debias.report.audit_words import Origin
 from lightning_debias.runtime.modes import left_as_found
+from lightning_debias.runtime.notes import collecting
 from lightning_debias.workflows.auditing import from_arrays, from_files, from_modules
 from lightning_debias.workflows.auditing.result import Audit, audit_outputs
 from lightning_debias.workflows.auditing.search import AuditOptions

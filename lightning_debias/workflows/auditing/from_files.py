@@ -14,7 +14,6 @@ from PIL import Image
 from torch import Tensor
 
 from lightning_debias.data import LabelTable
-from lightning_debias.data.notes import announce, collecting
 from lightning_debias.data.photos.decoding import UnreadablePhotoError, load_photo
 from lightning_debias.data.readers import LabelSource
 from lightning_debias.data.readers.base import collector_paused
@@ -25,6 +24,7 @@ from lightning_debias.errors import InputError, some
 from lightning_debias.metrics.thresholds import DEFAULT_THRESHOLD, Thresholds, checked_thresholds
 from lightning_debias.network.network import Network
 from lightning_debias.report.pictures import as_picture
+from lightning_debias.runtime.notes import announce, collecting
 from lightning_debias.workflows.auditing.case import Case, Outlines, Scored, Viewer
 from lightning_debias.workflows.opening import SavedModel
 
