@@ -238,6 +238,10 @@ def test_the_reports_commands_fix_the_model_from_another_folder(tmp_path, monkey
     assert debias[:6] == ["debias", paths[0], "--ckpt_path", paths[1], "--pairs", paths[2]]
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
+    monkeypatch.setattr("lightning_debias.workflows.patch_training._STEPS", 20)
+    offline = "--model.backbone test_resnet --model.pretrained false --data.image_size 32"
+    main([*debias, *offline.split()])
+    assert metrics(tmp_path / "out/debiased")["model"] == "model.ckpt"
     main(refit)
     main([*again, "--resamples", "100", "--examples", "0"])
     assert metrics(tmp_path / "out/after")["after"]["fix"]["outcome"] in ("better", "mixed")

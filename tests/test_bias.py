@@ -91,12 +91,12 @@ def test_pair_scores(seed):
     for number, (b, c) in enumerate(pairs):
         key, absent = f"{names[b]}|{names[c]}", (targets[:, b] == 0).nonzero().flatten().tolist()
         for group, state in (("exclusive", (1, 0)), ("cooccur", (1, 1))):
-            own = rows(targets, b, c, state)
-            ap = average_precision_score(targets[own + absent, b], logits[own + absent, b])
+            members = rows(targets, b, c, state)
+            ap = average_precision_score(targets[members + absent, b], logits[members + absent, b])
             assert flat[f"{group}_AP/{key}"] == pytest.approx(ap)
-            recall = np.mean([b in top3[i] for i in own])
+            recall = np.mean([b in top3[i] for i in members])
             assert flat[f"{group}_top3_recall/{key}"] == pytest.approx(recall)
-            assert getattr(scores.counts, group)[number] == len(own)
+            assert getattr(scores.counts, group)[number] == len(members)
         for figure, state in (("false_alarm", (0, 1)), ("false_alarm_neither", (0, 0))):
             fired = logits[rows(targets, b, c, state), b].sigmoid() >= 0.5
             assert flat[f"{figure}/{key}"] == pytest.approx(fired.float().mean())
@@ -136,9 +136,9 @@ def test_maps_are_the_classifier_at_each_position():
     features, weight, is_object = torch.randn(2, 6, 3, 4), torch.randn(5, 6), torch.arange(6) < 3
     convolve = torch.nn.functional.conv2d
     whole = convolve(features, weight[..., None, None])
-    own = convolve(features[:, :3], weight[:, :3, None, None])
+    half = convolve(features[:, :3], weight[:, :3, None, None])
     torch.testing.assert_close(class_activation_maps(features, weight), whole)
-    torch.testing.assert_close(split_maps(features, weight, is_object), (own, whole - own))
+    torch.testing.assert_close(split_maps(features, weight, is_object), (half, whole - half))
 
 
 def test_a_flat_map_has_no_gradient():

@@ -90,7 +90,7 @@ def test_a_small_group_gets_no_interval_and_the_photos_that_it_needs(exclusive, 
     assert result.metrics["after"]["status"] == "inconclusive"
     assert result.metrics["doubts"]["more_images"] == (more and 1000 * more)
     assert f"“0” without “1” has {exclusive}" in str(result)
-    assert "1 of them has a group of under 10 photos" in str(result)
+    assert "1 of the pairs has a group of under 10 photos" in str(result)
 
 
 def test_a_clean_search_names_the_class_that_it_could_not_judge():

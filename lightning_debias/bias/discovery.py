@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -67,7 +68,8 @@ def find_biased_pairs(
 
     classes, found = targets.shape[1], list[tuple[float, ...]]()
     allowed = range(classes) if candidates is None else set(candidates)
-    for block in in_blocks([b for b in range(classes) if b in allowed], classes):
+    common = np.flatnonzero(np.count_nonzero((targets == 1).numpy(), axis=0) > min_exclusive)
+    for block in in_blocks([b for b in common.tolist() if b in allowed], classes):
         # In each table, the row is the biased class and the column is the context.
         cooccur, exclusive, with_context, without = sums_by_context(targets, block, probabilities)
         bias = (with_context / cooccur) / (without / exclusive)

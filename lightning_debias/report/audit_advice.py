@@ -1,5 +1,6 @@
 """What to do about an audit's faults. Each cure that it names checks itself on held-out photos."""
 
+import os
 import shlex
 from pathlib import Path
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 from lightning_debias.report.audit_figures import Figures
 from lightning_debias.report.audit_words import Option, Origin
 
-_PATHS = ("ckpt_path", "scores", "labels", "data.root")
+_PATHS = ("ckpt_path", "scores", "labels", "data.root", "class_map", "classes")
 _ONLY_FOR_AUDIT = ("split", "scores", "score_kind", "labels")
 _DEBIAS = (
     "Train a model that judges each part of a photo by itself. It is checked on held-out photos, "
@@ -78,9 +79,9 @@ def _code(pairs: str) -> list[Step]:
 
 
 def _absolute(name: str) -> str:
-    """Return a file's whole path. A name on a model hub stays as it is."""
+    """Return a file's whole path. Anything else, such as a name on a hub, stays as it is."""
     path = Path(name).expanduser()
-    return str(path.absolute()) if path.exists() else name
+    return str(path.absolute()) if os.path.exists(path) else name
 
 
 def _command(start: list[str], options: list[Option]) -> str:

@@ -1,6 +1,6 @@
 """An audit's sentences, for someone who has read neither paper."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from lightning_debias.errors import some
@@ -32,15 +32,11 @@ class Origin(NamedTuple):
     """The files of an audit, as far as it had any.
 
     Attributes:
-        config: The config of the run that trained it.
-        methods: The names of the callbacks that the run had.
         flags: The options that name the model and the images.
         can_refit: Whether it is a checkpoint with a linear head.
         root: The data set's folder or file.
     """
 
-    config: str | None = None
-    methods: Collection[str] = ()
     flags: Sequence[Option] = ()
     can_refit: bool = False
     root: str | None = None
@@ -179,7 +175,7 @@ def basis(metrics: Figures, rests_on: Figures) -> str:
     )
     if small:
         text += (
-            f"{small} of them {'has' if small == 1 else 'have'} a group of under "
+            f"{small} of the pairs {'has' if small == 1 else 'have'} a group of under "
             f"{metrics['min_images']} photos, which counts as much as any other. "
         )
     return text + (

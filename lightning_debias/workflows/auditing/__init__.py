@@ -149,10 +149,6 @@ def audit_files(
         }
         if ckpt_path:
             source, split, table = _labels_of_model(models[files[0]], data, split)
-            checkpoint, config = models[files[0]].checkpoint, files[0].parent.parent / "config.yaml"
-            if checkpoint and config.is_file():
-                origin = origin._replace(config=str(config), methods=list(checkpoint.callbacks))
-            del checkpoint
         else:
             source, table = _labels(data, split)
         settings.check_size(len(table.classes))
