@@ -24,16 +24,15 @@ from lightning_debias.workflows.auditing import Audit, AuditOptions
 from lightning_debias.workflows.auditing.from_files import from_model
 from lightning_debias.workflows.auditing.result import FILES
 from lightning_debias.workflows.debiasing.candidates import HEADS, SHARPNESS, Contest
-from lightning_debias.workflows.debiasing.features import FeatureStore
 from lightning_debias.workflows.debiasing.photos import plan_photos
 from lightning_debias.workflows.debiasing.proof import before_and_after
 from lightning_debias.workflows.debiasing.ranks import run_contest
+from lightning_debias.workflows.feature_store import BACKBONE, FeatureStore
 from lightning_debias.workflows.opening import SavedModel
 from lightning_debias.workflows.patch_training import epochs_for
 
 __all__ = ["debias"]
 
-BACKBONE = "vit_small_patch14_dinov2.lvd142m"
 _MODEL = "model.ckpt"
 
 

@@ -12,8 +12,8 @@ from lightning_debias.callbacks.box_supervision import box_loss
 from lightning_debias.data.boxes import Boxes
 from lightning_debias.metrics import average_precision
 from lightning_debias.network.heads.local import pool_patches
-from lightning_debias.workflows.debiasing.features import FeatureStore
 from lightning_debias.workflows.debiasing.photos import Plan
+from lightning_debias.workflows.feature_store import FeatureStore
 from lightning_debias.workflows.patch_training import Rows, score_rows, train_rows
 from lightning_debias.workflows.refitting.features import Features
 from lightning_debias.workflows.refitting.rows import fit_afresh

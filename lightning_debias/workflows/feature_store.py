@@ -21,6 +21,7 @@ from lightning_debias.runtime.distributed import gather_lists, rank_and_world_si
 from lightning_debias.runtime.notes import announce
 from lightning_debias.runtime.progress import tracked
 
+BACKBONE = "vit_small_patch14_dinov2.lvd142m"
 _GB = 10**9
 
 
