@@ -63,7 +63,7 @@ def test_a_dataset_of_tensors_trains_with_a_method():
     ("data", "classes", "message"),
     [
         ([("a.jpg", [1, 0])], None, "Give classes="),
-        ([("a.jpg", 1)], ["a", "b"], r"must be 2 values.*shape \(\)"),
+        ([("a.jpg", 0.5)], ["a", "b"], r"must be 2 values.*shape \(\)"),
         ([("a.jpg", [0.3, 1])], ["a", "b"], "only 1, 0 and -1"),
         ([{"image": "a.jpg"}], ["a"], r"must be \(image, target\)"),
         (iter([]), ["a"], "a Dataset with a length"),

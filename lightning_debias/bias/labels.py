@@ -1,11 +1,15 @@
 """Checks of scores, labels and class names."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from lightning_debias.errors import InputError
+
+Task = Literal["multilabel", "multiclass"]
+"""Whether each class has its own sigmoid, or all share a softmax."""
 
 
 def checked(scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -33,6 +37,31 @@ def checked(scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 def within(values: Tensor, low: float, high: float) -> bool:
     """Whether all values lie in a range. NaN does not."""
     return not values.numel() or bool(values.min() >= low and values.max() <= high)
+
+
+def as_columns(values: Tensor, count: int, what: str = "targets") -> Tensor:
+    """Return (N,) indices as (N, count) labels. A negative one is unknown, and columns stay.
+
+    With one column, the values are its labels.
+
+    >>> as_columns(torch.tensor([2, -1]), 3)
+    tensor([[ 0,  0,  1],
+            [-1, -1, -1]])
+    """
+    if values.ndim != 1 or (values.is_floating_point() and count > 1):
+        return values
+    column = values[:, None] if values.dtype.is_signed else values[:, None].long()
+    # Reading the values on a GPU would make the host wait, so there the loss reports them.
+    if values.device.type == "cpu" and (column >= max(count, 2)).any():
+        raise InputError(f"The {what} hold the index {int(column.max())}, but {count} are named.")
+    if count == 1:
+        return column
+    return (column == torch.arange(count, device=values.device)).long().masked_fill(column < 0, -1)
+
+
+def is_single_label(targets: Tensor) -> bool:
+    """Whether each of the (N, M) rows has exactly one of two or more classes."""
+    return targets.shape[1] > 1 and bool(((targets == 1).sum(dim=1) == 1).all())
 
 
 def checked_classes(classes: Sequence[str]) -> list[str]:

@@ -31,14 +31,29 @@ def named_pairs(source: PairSource) -> list[Pair]:
     return pairs
 
 
-def index_pairs(pairs: Iterable[Pair], classes: Sequence[str]) -> list[tuple[int, int]]:
-    """Return the (biased, context) column indices of named pairs."""
-    pairs = list(pairs)
-    columns = index_classes([name for pair in pairs for name in pair], classes, "A pair")
+def index_pairs(
+    pairs: Iterable[Pair], classes: Sequence[str], contexts: Sequence[str] = ()
+) -> list[tuple[int, int]]:
+    """Return the (biased, context) column indices of named pairs.
+
+    The columns of any ``contexts`` that are no class follow those of the classes.
+    """
+    names, kind = [name for pair in pairs for name in pair], "class or a context"
+    if wrong := [name for name in names[::2] if name in contexts]:
+        raise InputError(
+            f"A pair is (class, context), but one begins with the context {wrong[0]!r}."
+        )
+    if split := [
+        name for name in contexts if name.partition("=")[0] in {*names} - {name, *classes}
+    ]:
+        raise InputError(f"A pair names a whole column. Name one of its values: {some(split, 8)}.")
+    columns = index_classes(names, [*classes, *contexts], "A pair", kind if contexts else "class")
     return list(zip(columns[::2], columns[1::2], strict=True))
 
 
-def index_classes(names: Sequence[str], classes: Sequence[str], owner: str) -> list[int]:
+def index_classes(
+    names: Sequence[str], classes: Sequence[str], owner: str, kind: str = "class"
+) -> list[int]:
     """Return the columns of the classes that ``owner``, such as an option, names."""
     # A file of pairs is read without no-break spaces, which a class's name may still have.
     columns = {spell(name): k for spell in (tidy_name, str) for k, name in enumerate(classes)}
@@ -46,8 +61,8 @@ def index_classes(names: Sequence[str], classes: Sequence[str], owner: str) -> l
         same_letters = [name for name in classes if name.casefold() == str(unknown[0]).casefold()]
         hint = suggest(same_letters[0] if same_letters else str(unknown[0]), classes)
         raise InputError(
-            f"{owner} names {unknown[0]!r}, which is not a class."
-            + (hint or f" The classes are {some(classes, limit=8)}.")
+            f"{owner} names {unknown[0]!r}, which is not a {kind}."
+            + (hint or f" The {'classes' if kind == 'class' else 'names'} are {some(classes, 8)}.")
             + (f" Also unknown: {some(unknown[1:])}." if unknown[1:] else "")
         )
     return [columns[name] for name in names]

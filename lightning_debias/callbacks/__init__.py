@@ -5,6 +5,7 @@ from lightning_debias.callbacks.cam import CAMRegularizer
 from lightning_debias.callbacks.context_offset import ContextOffset
 from lightning_debias.callbacks.decorrelation import AttributeDecorrelation
 from lightning_debias.callbacks.feature_split import FeatureSplit
+from lightning_debias.callbacks.group_dro import GroupDRO
 from lightning_debias.callbacks.observers.discovery import BiasDiscovery
 from lightning_debias.callbacks.observers.monitor import BiasMonitor
 from lightning_debias.callbacks.removal import RemoveCooccurImages, RemoveCooccurLabels
@@ -31,6 +32,7 @@ __all__ = [
     "ContextOffset",
     "DebiasMethod",
     "FeatureSplit",
+    "GroupDRO",
     "NegativePenalty",
     "NonFiniteGuard",
     "RemoveCooccurImages",

@@ -58,6 +58,7 @@ class CAMRegularizer(DebiasMethod):
         **kwargs: As for ``DebiasMethod``.
     """
 
+    needs_context_class = True
     acts_on = "cooccur"
 
     def __init__(

@@ -27,20 +27,33 @@ def log_odds_ratios(counts: Groups) -> Tensor:
     return (cooccur / context_only).log() - (exclusive / neither).log()
 
 
+def log_prior_ratios(sizes: Tensor) -> Tensor:
+    """Return log p(class | situation) - log p(class), from (M, S) counts. It is softmax's Δ.
+
+    >>> log_prior_ratios(torch.tensor([[8.5, 0.5], [0.5, 8.5]])).exp()
+    tensor([[1.8000, 0.2000],
+            [0.2000, 1.8000]])
+    """
+    sizes = sizes + 0.5
+    return (sizes / sizes.sum(dim=0) / (sizes.sum(dim=1, keepdim=True) / sizes.sum())).log()
+
+
 class ContextOffset(DebiasMethod):
     """Tells the network in training what the context predicts, so that it need not learn that.
 
     Args:
-        pairs: (biased, context) names, a CSV file or a preset.
+        pairs: (biased, context) names, a CSV file or a preset. By default, those that the run has,
+            or else every class with every context that is no class.
         strength: The share of Δ that is added. More gains out of context, and loses within it.
         calibrate: Keep the classifier's bias where its probabilities are right without the offset.
+            A softmax needs none.
         **kwargs: As for ``DebiasMethod``.
 
     Attributes:
         shift: (M,) what calibration has added to the bias. Training takes it off again.
     """
 
-    needs_counts = True
+    needs_counts = serves_softmax = takes_every_pair = True
     acts_on = "cooccur"
 
     def __init__(
@@ -70,9 +83,10 @@ class ContextOffset(DebiasMethod):
 
     def offsets(self, step: Step) -> Tensor:
         """Return the (B, M) offsets. Those of a class's several contexts add up."""
-        by_pair = (
-            self.strength * log_odds_ratios(self.counts) * (step.targets[:, step.context] == 1)
-        )
+        if step.task == "multiclass":
+            ratios = self.situations_of(step)[:, None] * log_prior_ratios(self.sizes)
+            return self.strength * ratios.sum(dim=2)
+        by_pair = self.strength * log_odds_ratios(self.counts) * (step.labels[:, step.context] == 1)
         offsets: Tensor = (
             torch.zeros_like(step.targets).index_add_(1, step.biased, by_pair) - self.shift
         )
@@ -89,7 +103,7 @@ class ContextOffset(DebiasMethod):
         The bias and ``shift`` move together, so the logits in training stay as they were, and the
         model can be validated, averaged or saved after any step.
         """
-        if not (self.active and self.calibrate):
+        if not (self.active and self.calibrate) or self.situations:
             return
         seen, self._seen = self._seen, None
         shortfall, slope = sum_over_ranks(

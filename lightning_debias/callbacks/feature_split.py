@@ -124,6 +124,7 @@ class FeatureSplit(DebiasMethod):
         super().on_train_epoch_end(trainer, pl_module)
         if self.active and 2 * self.is_object.sum() == len(self.is_object):
             weight, pairs = self.linear_classifier(trainer).weight, torch.stack(self.columns, dim=1)
+            weight = F.pad(weight, (0, 0, 0, len(self.other_contexts(trainer))))
             similarity = split_similarity(weight, pairs, self.is_object).mean()
             pl_module.log("train/split_similarity", similarity, sync_dist=True)
 

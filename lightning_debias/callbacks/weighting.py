@@ -32,6 +32,8 @@ class _ExclusiveWeight(DebiasMethod):
 class WeightedLoss(_ExclusiveWeight):
     """Weights the biased class's loss on images that lack its context."""
 
+    serves_softmax = True
+
     def weights(self, step: Step) -> Tensor:
         """Return the (B, M) weights."""
         return step.spread(self.weight, step.groups.exclusive, step.biased)
@@ -39,6 +41,8 @@ class WeightedLoss(_ExclusiveWeight):
 
 class NegativePenalty(_ExclusiveWeight):
     """Weights the context's loss on images that have the biased class without it."""
+
+    needs_context_class = True
 
     def weights(self, step: Step) -> Tensor:
         """Return the (B, M) weights."""
@@ -68,7 +72,7 @@ class ClassBalancing(DebiasMethod):
         **kwargs: As for ``DebiasMethod``.
     """
 
-    needs_counts = True
+    needs_counts = serves_softmax = True
 
     def __init__(
         self, pairs: PairSource | None = None, *, beta: float = 0.99, **kwargs: Any

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_debias.bias.labels import Task
 from lightning_debias.checkpoints.specs import Spec, plain
 from lightning_debias.data.photos.preprocessing import Preprocessing
 from lightning_debias.errors import InputError, describe_class_mismatch
@@ -33,6 +34,7 @@ class Record:
         pairs: The (biased, context) names that the run debiased or watched.
         scores: The validation scores of exactly these weights; empty if they were not validated.
         thresholds: The probability from which each class is reported, if any were set.
+        task: Whether each class has a sigmoid, or all share a softmax.
     """
 
     model_class: str
@@ -44,6 +46,7 @@ class Record:
     pairs: list[tuple[str, str]]
     scores: dict[str, float]
     thresholds: list[float] | None = None
+    task: Task = "multilabel"
 
     def check_classes(self, classes: list[str]) -> None:
         """Raise unless a run has the checkpoint's classes, in its order."""

@@ -12,6 +12,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn, suggeste
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_debias.bias.labels import Task
 from lightning_debias.bias.pairs import index_pairs, named_pairs
 from lightning_debias.data.boxes import Boxes
 from lightning_debias.data.checks import missing_photos, overlaps
@@ -37,6 +38,8 @@ _ROLES = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",)}
 
 class MultiLabelDataModule(LightningDataModule):
     """Serves batches of (normalised float images, float targets).
+
+    If the data has contexts that are no class, their (B, K) values come third in each batch.
 
     Args:
         root: The data set's folder, or a label file. From Python also a LabelTable, a Dataset of
@@ -146,8 +149,10 @@ class MultiLabelDataModule(LightningDataModule):
         )
         self.source, self._plan = source, SplitPlan(source, splitting)
         self.classes = self._plan.classes
+        self.context_names = self._plan.context_names
+        self.task: Task = "multiclass" if source.single_label else "multilabel"
         self.skew_pairs = named_pairs(skew.pairs) if skew else []
-        index_pairs(self.skew_pairs, self.classes)  # Checks the names now.
+        index_pairs(self.skew_pairs, self.classes, self.context_names)  # Checks the names now.
         self.withholding = Withholding()
         self._settings: dict[str, Any] = {"batch_size": batch_size, "augment": augment}
         if isinstance(source, LabelSource):
@@ -202,6 +207,8 @@ class MultiLabelDataModule(LightningDataModule):
             self._boxes = None
         if use_data := getattr(self._module, "use_data", None):
             use_data(self.classes, self.preprocessing_choices)
+        if use_task := getattr(self._module, "use_task", None):
+            use_task(self, stage)
         labelled = self._plan.labelled_classes
         if stage == "fit" and (strange := [name for name in self.classes if name not in labelled]):
             raise InputError(
@@ -209,6 +216,8 @@ class MultiLabelDataModule(LightningDataModule):
             )
         for role in _ROLES.get(stage, ()):
             table = self.table(role)
+            if getattr(self._module, "task", self.task) == "multiclass":
+                table.check_single_label(role, allow_none=stage != "fit")
             if self._load is load_photo and (missing := missing_photos(table)):
                 raise InputError(
                     f"{len(missing):,} of the {len(table):,} {role} photos are missing: "

@@ -29,7 +29,7 @@ class Draw(NamedTuple):
 
 
 class PhotoDataset(Dataset[tuple[Tensor, ...]]):
-    """Each transformed photo with its (M,) float targets, and then its boxes if they are set.
+    """Each transformed photo with its (M,) float targets, then any (K,) contexts, and any boxes.
 
     It holds arrays only. A worker that touched a list of paths would copy it page by page.
     """
@@ -39,6 +39,8 @@ class PhotoDataset(Dataset[tuple[Tensor, ...]]):
         self._names = np.frombuffer(b"".join(names), np.uint8)
         self._starts = np.cumsum([0, *map(len, names)])
         self.targets = table.targets
+        self.contexts, self.context_names = table.contexts, table.context_names
+        self.units = table.units
         self.transform = transform
         self.boxes: Boxes | None = None
         self._load = load
@@ -59,13 +61,14 @@ class PhotoDataset(Dataset[tuple[Tensor, ...]]):
             image = self._load(Path(os.fsdecode(name.tobytes())))
         except UnreadablePhotoError as error:
             raise InputError(f"{error}. --data.skip_unreadable true leaves such out.") from error
+        contexts = [self.contexts[row].float()] if self.contexts.shape[1] else []
         if self.boxes is not None:
             (boxes,) = self.boxes.padded(torch.tensor([row]))
             image, boxes[:, 1:] = cast(Pipeline, self.transform).with_boxes(image, boxes[:, 1:])
-            return image, self.targets[row].float(), boxes
+            return image, self.targets[row].float(), *contexts, boxes
         if not (isinstance(image, Tensor) and image.is_floating_point()):
             image = self.transform(image)
-        return image, self.targets[row].float()
+        return image, self.targets[row].float(), *contexts
 
 
 class Withholding(dict[str, Callable[[int], Tensor | None]]):

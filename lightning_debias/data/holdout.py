@@ -1,6 +1,6 @@
 """Choose held-out photos so that what is rare is on both sides, and groups stay whole."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,12 +44,21 @@ def hold_out(
     return np.asarray(side[unit_of] == _HELD)
 
 
+def number_groups(groups: Sequence[Hashable]) -> Indices:
+    """Return each photo's unit: a number for its group, or for itself if the name is empty.
+
+    >>> number_groups(["ann", "", "ann", ""]).tolist()
+    [0, 1, 0, 2]
+    """
+    numbers: dict[Hashable, int] = {}
+    keys = ((row,) if name == "" else name for row, name in enumerate(groups))
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.intp)
+
+
 def _units(groups: Sequence[str] | None, photos: int, seed: int) -> Indices:
     """Return each photo's unit. The units are numbered at random, which is the only chance here."""
-    numbers: dict[str | int, int] = {}
-    keys = range(photos) if groups is None else (name or row for row, name in enumerate(groups))
-    units = [numbers.setdefault(key, len(numbers)) for key in keys]
-    return np.random.default_rng(seed).permutation(len(numbers))[units]
+    units = np.arange(photos) if groups is None else number_groups(groups)
+    return np.random.default_rng(seed).permutation(int(units.max()) + 1)[units]
 
 
 def _exclusive_rows(targets: NDArray[np.int8]) -> Iterator[Indices]:

@@ -28,6 +28,10 @@ from lightning_debias.files.writing import unescape
 ScoreKind = Literal["probabilities", "logits"]
 
 
+class NoMatchError(InputError):
+    """A file names none of the labelled photos."""
+
+
 class ScoreFile(NamedTuple):
     """The scores of the classes that were asked for.
 
@@ -110,7 +114,7 @@ def match_photos(names: Sequence[str], paths: Sequence[Path], file: Path) -> dic
         if _may_be(scored[row][-3:-1], parts[k][-3:-1])
     }
     if not best:
-        raise InputError(f"No photo in {file} ({some(names, 2)}) is labelled ({some(paths, 2)}).")
+        raise NoMatchError(f"No photo in {file} ({some(names, 2)}) is labelled ({some(paths, 2)}).")
     return best
 
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_debias.bias.groups import pair_groups
-from lightning_debias.bias.pairs import PairSource, index_pairs, named_pairs
+from lightning_debias.bias.pairs import PairSource, named_pairs
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError, check_fraction
 
@@ -43,7 +42,7 @@ class Skew:
 
     def apply(self, table: LabelTable, seed: int) -> LabelTable:
         """Return the images that remain, in their order."""
-        groups = pair_groups(table.targets, index_pairs(named_pairs(self.pairs), table.classes))
+        groups = table.all_contexts.groups(named_pairs(self.pairs))
         generator = torch.Generator().manual_seed(seed)
         kept = torch.ones(len(table), dtype=torch.bool)
         share = self.exclusive_fraction

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Subset
 
-from lightning_debias.bias.labels import checked_classes
+from lightning_debias.bias.labels import as_columns, checked_classes
 from lightning_debias.data.photos.decoding import as_rgb, load_photo
 from lightning_debias.data.readers.split_names import split_name
 from lightning_debias.data.table import LabelTable
@@ -32,6 +32,7 @@ class MemorySource:
         self.splits = list(self._data)
         self._classes = classes
         self._tables = {s: t for s, t in self._data.items() if isinstance(t, LabelTable)}
+        self.single_label = False  # Until a Dataset's targets turn out to be class indices.
         self.has_files = len(self._tables) == len(self.splits)
         if self._tables and not self.has_files:
             raise InputError("Give a LabelTable for every split, or a Dataset for every split.")
@@ -63,8 +64,13 @@ class MemorySource:
                 raise InputError("Give classes=[...], or give the Dataset a classes attribute.")
             paths = [Path(split, str(row)) for row in range(len(data))]
             targets = _targets(data, split, len(classes))
-            groups = _attribute(data, "groups")
-            self._tables[split] = LabelTable(paths, checked_classes(classes), targets, groups)
+            self.single_label |= targets.ndim == 1
+            targets, groups = as_columns(targets, len(classes)), _attribute(data, "groups")
+            table = LabelTable(paths, checked_classes(classes), targets, groups)
+            if names := _attribute(data, "context_names", per_item=False):
+                values = torch.as_tensor(np.array(_attribute(data, "contexts")))
+                table = table.with_contexts(names, as_columns(values, len(names), "contexts"))
+            self._tables[split] = table
         return self._tables[split]
 
     def load(self, path: Path) -> Image.Image | Tensor:
@@ -97,16 +103,22 @@ def _attribute(data: Dataset[Any], name: str, per_item: bool = True) -> Any:
 
 def _targets(data: Any, split: str, classes: int) -> Tensor:
     rows = _attribute(data, "targets")
-    if rows is None or len(rows) != len(data) or np.shape(rows[0]) != (classes,):
+    usable = rows is not None and len(rows) == len(data)
+    # Indices count only if an item agrees: a target_transform may make columns of them.
+    if usable and not np.shape(rows[0]):
+        usable = np.array_equal(rows[0], _target(data[0], split))
+    if not usable or np.shape(rows[0]) not in ((classes,), ()):
         announce(f"Reading the {split} labels item by item. A targets attribute would spare that.")
         with torch.random.fork_rng(devices=[]):
             items = tracked(range(len(data)), len(data), f"Reading the {split} labels")
             rows = [_target(data[row], split) for row in items]
     tensors = [torch.as_tensor(row) for row in rows]
+    if classes > 1 and tensors and not any(t.ndim or t.is_floating_point() for t in tensors):
+        return torch.stack(tensors)
     if odd := [tuple(row.shape) for row in tensors if row.shape != (classes,)]:
         raise InputError(
-            f"Each {split} target must be {classes} values of 1, 0 or -1, one for each class, but "
-            f"one has shape {odd[0]}."
+            f"Each {split} target must be {classes} values of 1, 0 or -1, one for each class, or "
+            f"a class's index, but one has shape {odd[0]}."
         )
     return torch.stack(tensors) if tensors else torch.zeros(0, classes)
 

@@ -41,6 +41,7 @@ class SplitPlan:
     Attributes:
         classes: The classes that are served.
         labelled_classes: Those that the data set labels.
+        context_names: The contexts that are no class.
         skipped: How many unreadable photos each role has lost.
     """
 
@@ -62,8 +63,10 @@ class SplitPlan:
         self._lacks_test = test is None and "test" not in spare
         self._tables: dict[str, LabelTable] = {}
         self.skipped: dict[str, int] = {}
-        self.labelled_classes = source.read(val or self._splits["test"] or train).classes
+        first = source.read(val or self._splits["test"] or train)
+        self.labelled_classes = first.classes
         self.classes = checked_classes(options.classes or self.labelled_classes)
+        self.context_names = [name for name in first.context_names if name not in self.classes]
         if self.classes != self.labelled_classes:
             self._announce_match()
 
@@ -98,6 +101,11 @@ class SplitPlan:
     def _read(self, split: str) -> LabelTable:
         table = self._source.read(split).with_class_order(self.labelled_classes)
         table = table.with_classes(self.classes)
+        if table.context_names != self.context_names:
+            raise InputError(
+                f"The {split} split has the contexts {table.context_names}, but another has "
+                f"{self.context_names}."
+            )
         if self._options.drop_unlabelled:
             table = table.select((table.targets == 1).any(dim=1))
         if not len(table):

@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from lightning_debias.data.holdout import hold_out
+from lightning_debias.bias.contexts import Contexts
+from lightning_debias.data.holdout import hold_out, number_groups
 from lightning_debias.errors import InputError, describe_class_mismatch, some
 
 
@@ -22,31 +24,30 @@ class LabelTable:
         targets: (N, M) tensor: 1 present, 0 absent, -1 unknown.
         groups: A name for each photo, such as its patient's. Photos that share one stay on one
             side of a held-out split. An empty name is no group.
+        context_names: K contexts that are no class, such as "night" or "site=north".
+        contexts: (N, K) tensor of their values, like ``targets``.
     """
 
     paths: list[Path]
     classes: list[str]
     targets: Tensor
     groups: list[str] | None = None
+    context_names: list[str] = field(default_factory=list)
+    contexts: Tensor = field(default_factory=lambda: torch.zeros(0, 0))
 
     def __post_init__(self) -> None:
         """Check that the parts agree."""
-        targets = torch.as_tensor(self.targets)
-        expected = (len(self.paths), len(self.classes))
-        if targets.shape != expected:
-            raise InputError(
-                f"targets must be (photos, classes) = {expected}, but is {tuple(targets.shape)}."
-            )
-        signed = targets if targets.dtype.is_signed else targets.short()
-        is_whole = not signed.is_floating_point() or signed.equal(signed.round())
-        if not is_whole or (signed.numel() and (signed.min() < -1 or signed.max() > 1)):
-            raise InputError("targets may hold only 1, 0 and -1 (unknown).")
+        photos, contexts = len(self.paths), torch.as_tensor(self.contexts)
+        if not (len(self.context_names) or contexts.numel()):
+            contexts = contexts.reshape(photos, 0)
         if self.groups is not None and len(self.groups) != len(self.paths):
             raise InputError(f"There are {len(self.groups)} groups for {len(self.paths)} photos.")
         converted = {
             "paths": [path if isinstance(path, Path) else Path(path) for path in self.paths],
             "classes": list(map(str, self.classes)),
-            "targets": signed.to(torch.int8),
+            "targets": _marks(self.targets, (photos, len(self.classes)), "targets", "classes"),
+            "context_names": list(map(str, self.context_names)),
+            "contexts": _marks(contexts, (photos, len(self.context_names)), "contexts", "names"),
             "groups": None if self.groups is None else list(map(str, self.groups)),
         }
         for name, value in converted.items():
@@ -55,29 +56,46 @@ class LabelTable:
             raise InputError(f"Class {self.classes.index('')} has no name.")
         if repeated := [name for name, count in Counter(self.classes).items() if count > 1]:
             raise InputError(f"More than one class is named {some(repeated)}.")
+        names = Counter([*self.classes, *self.context_names])
+        if repeated := [name for name in self.context_names if names[name] > 1]:
+            raise InputError(f"More than one class or context is named {some(repeated)}.")
 
     def __len__(self) -> int:
         """Return the number of photos."""
         return len(self.paths)
 
+    @property
+    def all_contexts(self) -> Contexts:
+        """Everything that a pair can name: the classes, and then the other contexts."""
+        return Contexts.of(self.classes, self.targets, self.context_names, self.contexts)
+
+    @property
+    def units(self) -> Tensor | None:
+        """The (N,) numbers of the photos' groups, which are resampled whole, if there are any."""
+        return torch.from_numpy(number_groups(self.groups)) if self.groups else None
+
     @classmethod
     def joined(cls, tables: Sequence["LabelTable"]) -> "LabelTable":
         """Return the photos of several tables, in the class order of the first."""
         classes = tables[0].classes
+        names = list(dict.fromkeys(name for table in tables for name in table.context_names))
         groups = [group for table in tables for group in table.groups or [""] * len(table)]
         return cls(
             [path for table in tables for path in table.paths],
             classes,
             torch.cat([table.with_class_order(classes).targets for table in tables]),
             groups if any(groups) else None,
+            names,
+            torch.cat([_columns(table.contexts, table.context_names, names) for table in tables]),
         )
 
     def select(self, rows: Tensor) -> "LabelTable":
         """Return the photos that ``rows`` picks, as indices or as a mask."""
         indices = torch.arange(len(self))[rows].tolist()
         groups = self.groups and [self.groups[index] for index in indices]
+        paths, contexts = [self.paths[index] for index in indices], self.contexts[rows]
         return LabelTable(
-            [self.paths[i] for i in indices], self.classes, self.targets[rows], groups
+            paths, self.classes, self.targets[rows], groups, self.context_names, contexts
         )
 
     def without_repeats(self) -> "LabelTable":
@@ -98,13 +116,39 @@ class LabelTable:
         return self.with_classes(classes)
 
     def with_classes(self, classes: Sequence[str], fill: int = -1) -> "LabelTable":
-        """Return the labels of ``classes``, matched by name. Those not here get ``fill``."""
+        """Return the labels of ``classes``, matched by name. Those not here get ``fill``.
+
+        A context that has one of these names becomes that class.
+        """
         if list(classes) == self.classes:
             return self
-        column = {name: place for place, name in enumerate(self.classes)}
-        padded = torch.nn.functional.pad(self.targets, (0, 1), value=fill)
-        targets = padded[:, [column.get(name, -1) for name in classes]]
-        return replace(self, classes=list(classes), targets=targets)
+        known, others = self.all_contexts, [n for n in self.context_names if n not in classes]
+        targets, contexts = (
+            _columns(known.values, known.names, n, fill) for n in (classes, others)
+        )
+        return LabelTable(self.paths, list(classes), targets, self.groups, others, contexts)
+
+    def with_contexts(self, names: Sequence[str], values: Tensor) -> "LabelTable":
+        """Return it with (N, K) further contexts. Each takes the place of a class of its name."""
+        table = self.with_classes([name for name in self.classes if name not in names])
+        contexts = torch.cat([self.contexts, torch.as_tensor(values)], dim=1)
+        return replace(table, context_names=[*self.context_names, *names], contexts=contexts)
+
+    def check_single_label(self, role: str, allow_none: bool = False) -> None:
+        """Raise unless each photo has exactly one class, as a softmax needs."""
+        counts = (self.targets == 1).sum(dim=1)
+        if several := (counts > 1).nonzero().flatten().tolist():
+            labels = list(compress(self.classes, (self.targets[several[0]] == 1).tolist()))
+            raise InputError(
+                f"A multiclass task has one label a photo, but {len(several):,} {role} photos have "
+                f"several, such as {self.paths[several[0]]}: {some(labels)}. Mend them, or give "
+                "--model.task multilabel."
+            )
+        if not allow_none and (none := (counts == 0).nonzero().flatten().tolist()):
+            raise InputError(
+                f"A multiclass task has one label a photo, but {len(none):,} {role} photos have "
+                f"none, such as {self.paths[none[0]]}. --data.drop_unlabelled true leaves them out."
+            )
 
     def held_out(self, fraction: float, seed: int) -> Tensor:
         """Return the (N,) mask of a seeded ``fraction`` of the photos.
@@ -112,7 +156,8 @@ class LabelTable:
         Groups stay whole. Rare classes, and a class's few photos without its usual context, are
         on both sides as far as the fraction has room for them.
         """
-        return torch.from_numpy(hold_out(self.targets.numpy(), self.groups, fraction, seed))
+        values = self.all_contexts.values.numpy()
+        return torch.from_numpy(hold_out(values, self.groups, fraction, seed))
 
     def split(self, fraction: float, seed: int) -> tuple["LabelTable", "LabelTable"]:
         """Return the rest, and the photos that ``held_out`` picks, each in table order."""
@@ -122,3 +167,23 @@ class LabelTable:
     def prior(self) -> Tensor:
         """Return each class's frequency among its known labels, smoothed away from 0 and 1."""
         return ((self.targets == 1).sum(dim=0) + 0.5) / ((self.targets >= 0).sum(dim=0) + 1)
+
+
+def _marks(given: Tensor, expected: tuple[int, int], name: str, columns: str) -> Tensor:
+    """Return labels as int8, after checking their shape and values."""
+    values = torch.as_tensor(given)
+    if values.shape != expected:
+        raise InputError(
+            f"{name} must be (photos, {columns}) = {expected}, but is {tuple(values.shape)}."
+        )
+    signed = values if values.dtype.is_signed else values.short()
+    is_whole = not signed.is_floating_point() or signed.equal(signed.round())
+    if not is_whole or (signed.numel() and (signed.min() < -1 or signed.max() > 1)):
+        raise InputError(f"{name} may hold only 1, 0 and -1 (unknown).")
+    return signed.to(torch.int8)
+
+
+def _columns(values: Tensor, names: Sequence[str], wanted: Sequence[str], fill: int = -1) -> Tensor:
+    column = {name: place for place, name in enumerate(names)}
+    padded = torch.nn.functional.pad(values, (0, 1), value=fill)
+    return padded[:, [column.get(name, -1) for name in wanted]]

@@ -29,6 +29,11 @@ def print_data_summary(summary: Mapping[str, Any]) -> None:
     console.print(_table(["Split"], headers, rows))
     rows = [[name, *(split["positives"][name] for split in splits.values())] for name in classes]
     console.print(_table(["Class"], list(splits), rows))
+    if contexts := summary["contexts"]:
+        rows = [
+            [name, *(split["contexts"][name] for split in splits.values())] for name in contexts
+        ]
+        console.print(_table(["Context"], list(splits), rows))
 
     if pairs := summary["cooccurrences"]:
         keys = ("class", "context", "together", "without_context")

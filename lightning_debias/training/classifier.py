@@ -3,19 +3,19 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
-from lightning_debias.bias.labels import checked_classes
+from lightning_debias.bias.labels import Task, checked_classes
 from lightning_debias.checkpoints import specs
 from lightning_debias.checkpoints.arguments import constructor_arguments, storable_arguments
 from lightning_debias.checkpoints.transfer import Donor
 from lightning_debias.data.photos.preprocessing import Preprocessing
-from lightning_debias.errors import InputError
+from lightning_debias.errors import InputError, check_choice
 from lightning_debias.metrics.thresholds import Thresholds
 from lightning_debias.network.backbone import Backbone
 from lightning_debias.network.heads import CCDHead, LinearHead, LocalHead, SplitBiasedHead
@@ -40,13 +40,13 @@ from lightning_debias.training.stages import (
 
 
 class MultiLabelClassifier(SavedModule):
-    """A multi-label image classifier on any timm backbone.
+    """A multi-label or single-label image classifier on any timm backbone.
 
     Args:
         backbone: A timm model name, such as "resnet101.tv_in1k".
         classes: The class names, in the order of the targets' columns.
         head: Builds the head from (in_features, num_classes).
-        loss: Maps (logits, targets) to a number. By default, binary cross-entropy.
+        loss: Maps (logits, targets) to a number. By default, the task's cross-entropy.
         pretrained: Whether to download the backbone's weights, or a local file that holds them.
         image_size: Side of the square input. By default the DataModule's, or else the backbone's.
         backbone_args: Further arguments for timm.create_model, such as drop_path_rate.
@@ -65,6 +65,8 @@ class MultiLabelClassifier(SavedModule):
         stages: Later stages, at each of which the optimiser and schedule start again.
         thresholds: The probability from which a class is reported: one for all, a list, or some by
             name. The logged scores stay at 0.5.
+        task: "multilabel" for a sigmoid on each class, or "multiclass" for a softmax over them. By
+            default the former, unless the data says that it has one label a photo.
     """
 
     accepts_unknown_labels = True
@@ -91,11 +93,13 @@ class MultiLabelClassifier(SavedModule):
         decay_epochs: Sequence[int] = (),
         stages: Sequence[Stage] = (),
         thresholds: Thresholds | None = None,
+        task: Task | None = None,
     ) -> None:
         super().__init__()
         received, outermost = constructor_arguments(self)
         self.classes = checked_classes(classes)
         self.thresholds = thresholds
+        check_choice("task", task or "multilabel", get_args(Task))
         if not 0 <= warmup < 1:
             raise InputError(f"warmup is a share of the run, from 0 to below 1, but is {warmup}.")
         self.lr, self.head_lr_factor, self.weight_decay = lr, head_lr_factor, weight_decay
@@ -149,6 +153,9 @@ class MultiLabelClassifier(SavedModule):
         if "backbone_args" in outermost:  # Together, these two stand in for a hub's config.
             described |= {"backbone": self.backbone.name, "backbone_args": self.backbone.args}
         self._arguments = storable_arguments(received, outermost, described)
+        self._stated_task, self._has_default_loss = task, loss is None
+        if task:
+            self.set_task(task)
         set_hyperparameters(self, self._arguments)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -171,10 +178,14 @@ class MultiLabelClassifier(SavedModule):
             "head",
             self.pairs,
             starting_weights=self._starting_weights,
+            task=self.task,
         )
 
     def compute_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Return the loss. Targets may hold -1 for unknown."""
+        if self.task == "multiclass":  # A row of zeros costs nothing.
+            value: Tensor = self.loss(logits.float(), targets.clamp(min=0))
+            return value
         return loss_on_known(self.loss, logits, targets)
 
     def add_stage(self, stage: Stage) -> None:

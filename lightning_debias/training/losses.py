@@ -9,6 +9,11 @@ from lightning_debias.errors import InputError
 CERTAINLY_ABSENT = -30.0
 """A logit that, with a target of 0, costs next to nothing."""
 
+DEFAULT_LOSSES = {
+    "multilabel": {"class_path": "lightning_debias.BinaryCrossEntropyLoss", "init_args": {}},
+    "multiclass": {"class_path": "torch.nn.CrossEntropyLoss", "init_args": {}},
+}
+
 
 class MultiLabelLoss(nn.Module):
     """Base for a loss that is defined entry by entry, and skips unknown labels (-1)."""

@@ -10,9 +10,11 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from typing_extensions import Self
 
+from lightning_debias.bias.labels import Task, is_single_label
 from lightning_debias.checkpoints import specs
 from lightning_debias.checkpoints.checkpoint import Checkpoint, Record
 from lightning_debias.checkpoints.transfer import Donor
+from lightning_debias.data import MultiLabelDataModule
 from lightning_debias.data.photos.preprocessing import Preprocessing
 from lightning_debias.errors import InputError, describe_class_mismatch
 from lightning_debias.files.tensors import numpy_values_allowed, without_numpy
@@ -20,6 +22,7 @@ from lightning_debias.metrics.thresholds import Thresholds, checked_thresholds
 from lightning_debias.network.backbone import Backbone
 from lightning_debias.runtime.lightning_internals import has_trainer
 from lightning_debias.runtime.random_state import random_state, restore_random_state
+from lightning_debias.training.losses import DEFAULT_LOSSES, MultiLabelLoss
 from lightning_debias.training.steps import ScoredModule
 
 _RESTORING = ContextVar("restoring", default=False)
@@ -50,6 +53,8 @@ class SavedModule(ScoredModule):
     loss_spec: specs.Spec | None
     started_from: dict[str, Any]
     _arguments: dict[str, Any]
+    _stated_task: Task | None
+    _has_default_loss: bool
 
     def __init__(self) -> None:
         super().__init__()
@@ -82,6 +87,39 @@ class SavedModule(ScoredModule):
         self._data_choices = dict(preprocessing_choices)
         self._adopt(preprocessing_choices)
 
+    def use_task(self, data: MultiLabelDataModule, stage: str) -> None:
+        """Take a DataModule's contexts, and its task unless that is already settled."""
+        self.context_names = data.context_names
+        if self._task is not None:
+            return
+        has_softmax = stage == "fit" and isinstance(self.loss, nn.CrossEntropyLoss)
+        if data.task == "multiclass" or (
+            has_softmax and is_single_label(data.table("train").targets)
+        ):
+            self.set_task("multiclass")
+        elif has_softmax:
+            rank_zero_warn(
+                "CrossEntropyLoss trains a softmax, but not every photo has exactly one label, so "
+                "the task stays multilabel, and predictions will be sigmoids."
+            )
+
+    def set_task(self, task: Task) -> None:
+        """Settle the task, and with it the default loss."""
+        if task != self.task and self._has_default_loss:
+            self.restore_loss(DEFAULT_LOSSES[task])
+            self._has_default_loss = True
+        if task == "multiclass" and len(self.classes) < 2:
+            raise InputError(
+                f"A multiclass task needs two classes, but there is only {self.classes[0]!r}. To "
+                "read its 0 and 1 as two, give the data single_label=True."
+            )
+        if task == "multiclass" and isinstance(self.loss, MultiLabelLoss | nn.BCEWithLogitsLoss):
+            raise InputError(
+                f"{type(self.loss).__name__} is for a sigmoid on each class, but the task is "
+                "multiclass. Leave the loss out, or give --model.task multilabel."
+            )
+        self._task = task
+
     def _adopt(self, choices: Mapping[str, Any]) -> None:
         preprocessing = replace(self.preprocessing, **choices)
         if preprocessing.image_size != self.preprocessing.image_size:
@@ -107,6 +145,7 @@ class SavedModule(ScoredModule):
     def restore_loss(self, spec: specs.Spec) -> None:
         """Replace the loss with the one that a checkpoint's record describes."""
         self.loss, self.loss_spec = specs.build_loss(spec)
+        self._has_default_loss = False
         if "loss" in self._arguments:
             self._arguments["loss"] = self.loss_spec
 
@@ -122,6 +161,7 @@ class SavedModule(ScoredModule):
             pairs=self.pairs,
             scores=self.validation_scores,
             thresholds=self._thresholds,
+            task=self.task,
         )
         state = random_state(self.device)
         Checkpoint.complete(checkpoint, record, self._arguments, self.started_from, state)
@@ -137,6 +177,12 @@ class SavedModule(ScoredModule):
         stored = Checkpoint(checkpoint)
         record = stored.record
         record.check_classes(self.classes)
+        if self._stated_task not in (None, record.task):
+            raise InputError(
+                f"The checkpoint's task is {record.task}, not {self._stated_task}. To train on "
+                "from its weights for another task, use init_from."
+            )
+        self.set_task(record.task)
         self.pairs = record.pairs
         self.started_from = stored.started_from
         self._thresholds = self._thresholds or record.thresholds

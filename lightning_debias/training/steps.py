@@ -5,13 +5,17 @@ from collections.abc import Sequence
 from lightning.pytorch import Callback, LightningModule
 from torch import Tensor
 
+from lightning_debias.bias.contexts import Contexts
+from lightning_debias.bias.labels import Task, as_columns
+from lightning_debias.errors import InputError
 from lightning_debias.metrics import hard_negative_rate, summarise
+from lightning_debias.metrics.accuracy import accuracy, worst_group_accuracy
+from lightning_debias.network.network import softmax_log_odds
 from lightning_debias.runtime.lightning_internals import callbacks_of, has_trainer, logs_after
 from lightning_debias.runtime.loggers import log_scores
+from lightning_debias.training.batches import Batch, part_of
 from lightning_debias.training.epoch_logits import EpochLogits
 from lightning_debias.training.finite import NonFiniteGuard
-
-Batch = Sequence[Tensor]
 
 
 class ScoredModule(LightningModule):
@@ -21,9 +25,20 @@ class ScoredModule(LightningModule):
 
     def __init__(self) -> None:
         super().__init__()
+        self.context_names: list[str] = []
+        self._task: Task | None = None
         self._train_logits = EpochLogits()
         self._eval_logits = EpochLogits()
         self._validated: tuple[int, dict[str, float]] = (-1, {})
+
+    @property
+    def task(self) -> Task:
+        """Whether each class has its own sigmoid ("multilabel"), or all share a softmax."""
+        return self._task or "multilabel"
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """Return the (B, M) probabilities that logits stand for in this task."""
+        return logits.softmax(dim=1) if self.task == "multiclass" else logits.sigmoid()
 
     @property
     def validation_scores(self) -> dict[str, float]:
@@ -37,7 +52,11 @@ class ScoredModule(LightningModule):
 
     def compute_metrics(self, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Return the figures to log, from a whole split's logits and targets."""
-        scores = summarise(logits, targets, self.classes)
+        if self.task == "multiclass":
+            scores = summarise(softmax_log_odds(logits), targets, self.classes)
+            scores["accuracy"] = accuracy(logits, targets)
+        else:
+            scores = summarise(logits, targets, self.classes)
         return {"loss": self.compute_loss(logits, targets), **scores}
 
     def configure_callbacks(self) -> Sequence[Callback] | Callback:
@@ -51,7 +70,7 @@ class ScoredModule(LightningModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """Return the loss of a batch of (images, targets)."""
-        logits, targets = self(batch[0]), batch[1].float()
+        logits, targets = self(part_of(batch, "images")), self._targets(batch)
         loss = self.compute_loss(logits, targets)
         self._train_logits.update(logits, targets)
         self.log("train/loss", loss, batch_size=len(targets))
@@ -62,7 +81,7 @@ class ScoredModule(LightningModule):
 
     def on_train_epoch_end(self) -> None:
         """Log the curve by which Liu et al. choose the snapshot's epoch."""
-        if seen := self._train_logits.finish():
+        if (seen := self._train_logits.finish()) and self.task == "multilabel":
             self.log("train/hard_negative_rate", hard_negative_rate(*seen), sync_dist=True)
 
     def on_validation_epoch_start(self) -> None:
@@ -75,18 +94,18 @@ class ScoredModule(LightningModule):
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         """Collect a batch's logits."""
-        self._eval_logits.update(self(batch[0]), batch[1])
+        self._collect(batch)
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         """Collect a batch's logits."""
-        self._eval_logits.update(self(batch[0]), batch[1])
+        self._collect(batch)
 
     def predict_step(
         self, batch: Batch | Tensor, batch_idx: int, dataloader_idx: int = 0
     ) -> Tensor:
         """Return the (B, M) probabilities of a batch of images, with or without targets."""
-        logits: Tensor = self(batch if isinstance(batch, Tensor) else batch[0])
-        return logits.float().sigmoid()
+        logits: Tensor = self(batch if isinstance(batch, Tensor) else part_of(batch, "images"))
+        return self.probabilities(logits.float())
 
     def on_validation_epoch_end(self) -> None:
         """Log the scores under ``val/``."""
@@ -98,8 +117,33 @@ class ScoredModule(LightningModule):
         """Log the scores under ``test/``."""
         self._log_scores("test")
 
+    @property
+    def _watched_contexts(self) -> list[str]:
+        return self.context_names if self.task == "multiclass" else []
+
+    def _targets(self, batch: Batch) -> Tensor:
+        targets = part_of(batch, "targets")
+        if targets.ndim == 1 and self.task == "multilabel" and len(self.classes) > 1:
+            raise InputError(
+                "The targets are one number an image, which a multi-label model cannot use. Give "
+                "it task='multiclass', or give the targets a column for each class."
+            )
+        return as_columns(targets, len(self.classes)).float()
+
+    def _collect(self, batch: Batch) -> None:
+        names = self._watched_contexts
+        values = as_columns(part_of(batch, "contexts"), len(names), "contexts") if names else None
+        known = Contexts.of(self.classes, self._targets(batch), names, values)
+        self._eval_logits.update(self(part_of(batch, "images")), known.values)
+
     def _log_scores(self, prefix: str) -> dict[str, float]:
-        seen = self._eval_logits.finish()
-        scores = self.compute_metrics(*seen) if seen else {}
-        log_scores(self, {f"{prefix}/{k}": v for k, v in scores.items()}, bar=f"{prefix}/mAP")
+        scores: dict[str, Tensor] = {}
+        if seen := self._eval_logits.finish():
+            logits, known = seen[0], Contexts(self.classes, self._watched_contexts, seen[1])
+            scores = self.compute_metrics(logits, known.targets)
+            if self.task == "multiclass":
+                worst = worst_group_accuracy(logits, known.targets, known.situations()[1])
+                scores = scores | {"worst_group_accuracy": worst}
+        bar = f"{prefix}/{'accuracy' if self.task == 'multiclass' else 'mAP'}"
+        log_scores(self, {f"{prefix}/{k}": v for k, v in scores.items()}, bar=bar)
         return {name: float(value) for name, value in scores.items()}

@@ -38,6 +38,7 @@ def export(ckpt_path: str | Path, out: str | Path, overwrite: bool = False) -> l
     sample = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
     description = {
         "label_names": model.classes,
+        "task": model.task,
         "thresholds": model.thresholds,
         "preprocessing": asdict(model.preprocessing),
     }
@@ -60,7 +61,7 @@ class _Scorer(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.model(images)
-        return logits, logits.sigmoid()
+        return logits, self.model.probabilities(logits)
 
 
 def _write_onnx(

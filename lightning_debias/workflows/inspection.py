@@ -31,6 +31,8 @@ def inspect(path: str | Path, **options: Any) -> dict[str, Any]:
         "path": str(source.path),
         "format": source.format,
         "classes": whole.classes,
+        "contexts": whole.context_names,
+        "task": "multiclass" if source.single_label else "multilabel",
         "photos": len(whole),
         "splits": {name: _counts(table) for name, table in tables.items()},
         "cooccurrences": _strongest(whole),
@@ -46,23 +48,28 @@ def _counts(table: LabelTable) -> dict[str, Any]:
         "unknown_labels": int((table.targets < 0).sum()),
         "groups": len(set(table.groups or ()) - {""}),
         "positives": dict(zip(table.classes, present.sum(dim=0).tolist(), strict=True)),
+        "contexts": dict(
+            zip(table.context_names, (table.contexts == 1).sum(0).tolist(), strict=True)
+        ),
         "missing_photos": [str(path) for path in missing_photos(table)],
     }
 
 
 def _strongest(table: LabelTable) -> list[dict[str, Any]]:
     """Return the pairs in which the context is likeliest with the class, beyond its usual rate."""
-    present = (table.targets == 1).sum(dim=0)
-    usual = present / (table.targets >= 0).sum(dim=0).clamp(min=1)
+    names, values = table.all_contexts.names, table.all_contexts.values
+    present = (values == 1).sum(dim=0)
+    usual = present / (values >= 0).sum(dim=0).clamp(min=1)
     common = present.argsort(descending=True, stable=True)[:2000]  # Bounds the square below.
-    together, alone = context_counts(table.targets[:, common])
+    together, alone = context_counts(values[:, common])
     share = together / (together + alone).clamp(min=1)
     excess = (share - usual[common]).fill_diagonal_(0) * (together >= _LEAST_TOGETHER)
+    excess[common >= len(table.classes)] = 0
     best = excess.flatten().argsort(descending=True, stable=True)[:_PAIRS].tolist()
     return [
         {
-            "class": table.classes[common[b]],
-            "context": table.classes[common[c]],
+            "class": names[common[b]],
+            "context": names[common[c]],
             "together": int(together[b, c]),
             "without_context": int(alone[b, c]),
             "share": float(share[b, c]),

@@ -11,10 +11,15 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
-from lightning_debias.bias import BiasedPair, find_biased_pairs, write_pairs
+from lightning_debias.bias import BiasedPair, Contexts, find_biased_pairs, write_pairs
 from lightning_debias.bias.discovery import check_discovery_options
 from lightning_debias.bias.pairs import index_classes
-from lightning_debias.callbacks.tap.pair_callback import PairCallback, check_withholding, our_data
+from lightning_debias.callbacks.tap.pair_callback import (
+    PairCallback,
+    check_withholding,
+    our_data,
+    pair_callbacks,
+)
 from lightning_debias.callbacks.tap.passes import (
     evaluating,
     held_out_batches,
@@ -29,7 +34,7 @@ from lightning_debias.network.access import (
     Call,
     watch_calls,
 )
-from lightning_debias.network.network import Output
+from lightning_debias.network.network import Output, softmax_log_odds
 from lightning_debias.runtime.distributed import join_ranks
 from lightning_debias.runtime.lightning_internals import fast_dev_batches
 from lightning_debias.runtime.loggers import run_folder
@@ -60,7 +65,10 @@ class BiasDiscovery(PairCallback):
         inputs: Where the images are in a batch, or a function of the batch that returns them, if
             your steps prepare them for the network.
         targets: Where the targets are in a batch. By default, batch[1].
-        train_targets: The (N, M) training labels, on which to count co-occurrence.
+        contexts: Where the contexts that are no class are in a batch: (B, K) values of 1, 0 or -1,
+            or (B,) indices into their names. By default, batch[2].
+        context_names: Their K names. By default the DataModule's context_names, or else that key.
+        train_targets: The (N, M + K) training labels and contexts, on which to count co-occurrence.
 
     Attributes:
         pairs: The (biased, context) names, once found.
@@ -84,9 +92,17 @@ class BiasDiscovery(PairCallback):
         network: str | None = None,
         inputs: BatchKey | Callable[[Any], Tensor] = 0,
         targets: BatchKey | None = None,
+        contexts: BatchKey | None = None,
+        context_names: Sequence[str] | None = None,
         train_targets: Tensor | None = None,
     ) -> None:
-        super().__init__(classes=classes, classifier=classifier, targets=targets)
+        super().__init__(
+            classes=classes,
+            classifier=classifier,
+            targets=targets,
+            contexts=contexts,
+            context_names=context_names,
+        )
         check_choice("split", split or "train", get_args(Source))
         check_fraction("fraction", fraction, inclusive=False)
         check_discovery_options(k, min_cooccurrence, min_exclusive)
@@ -215,8 +231,10 @@ class BiasDiscovery(PairCallback):
             for output in self._run(
                 trainer, held_out_batches(trainer, self._held_out(trainer), limit)
             ):
-                logits.append(output.logits.cpu())
-                labels.append(self.targets_of(trainer, output.batch).float().cpu())
+                has_softmax = self.task_of(trainer, output.batch) == "multiclass"
+                scores = softmax_log_odds(output.logits) if has_softmax else output.logits
+                logits.append(scores.cpu())
+                labels.append(self.contexts_of(trainer, output.batch).values.cpu())
         return join_ranks(logits), join_ranks(labels)
 
     def _run(self, trainer: Trainer, batches: Iterable[Any]) -> Iterator[Output]:
@@ -226,17 +244,22 @@ class BiasDiscovery(PairCallback):
 
     def _discover(self, trainer: Trainer) -> None:
         classes, (logits, targets) = self.class_names(trainer), self._measure(trainer)
+        known = Contexts(classes, self.other_contexts(trainer), targets)
+        takers = [callback for callback in pair_callbacks(trainer) if callback.pairs is None]
+        if any(callback.needs_context_class for callback in takers):
+            known = Contexts(classes, (), known.targets)
+        train, names = labels_at_hand(self, trainer), known.names
         found = find_biased_pairs(
-            logits.double().sigmoid(),
-            targets,
+            known.padded(logits.double().sigmoid()),
+            known.values,
             self.k,
             self.min_cooccurrence,
             self.min_exclusive,
-            train_targets=labels_at_hand(self, trainer),
+            train_targets=None if train is None else train[:, : len(names)],
             candidates=index_classes(self.candidates or classes, classes, "candidates"),
         )
         found = [pair for pair in found if pair.bias > 1]
-        self.pairs = [(classes[pair.biased], classes[pair.context]) for pair in found]
+        self.pairs = [(names[pair.biased], names[pair.context]) for pair in found]
         self.record_pairs(trainer)
         if not found:
             rank_zero_warn(
@@ -245,13 +268,11 @@ class BiasDiscovery(PairCallback):
                 f"min_cooccurrence={self.min_cooccurrence}."
             )
             return
-        lines = [
-            f"\n  {classes[p.biased]} leans on {classes[p.context]}: {p.bias:.2f}" for p in found
-        ]
+        lines = [f"\n  {names[p.biased]} leans on {names[p.context]}: {p.bias:.2f}" for p in found]
         rank_zero_info(f"{self.name} measured on {len(targets):,} held-out images:{''.join(lines)}")
         if (split := self._split(trainer)) in ("val", "test"):
             rank_zero_info(f"As they were chosen on {split}, their gaps there are overstated.")
-        self._save(trainer, found, classes)
+        self._save(trainer, found, names)
 
     def _save(self, trainer: Trainer, found: list[BiasedPair], classes: list[str]) -> None:
         if trainer.is_global_zero:

@@ -8,8 +8,9 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 
-from lightning_debias.bias.groups import Groups, pair_groups
-from lightning_debias.bias.pairs import Pair, PairSource, describe, index_pairs
+from lightning_debias.bias.contexts import Contexts, group_sizes
+from lightning_debias.bias.groups import Groups
+from lightning_debias.bias.pairs import Pair, PairSource, describe
 from lightning_debias.callbacks.tap.changer import StepChanger
 from lightning_debias.callbacks.tap.step import Step
 from lightning_debias.callbacks.tap.tap import Tap, check_served
@@ -36,16 +37,23 @@ class DebiasMethod(StepChanger, StageCallback):
         classes: The class names, in the order of the logits.
         classifier: The name of the layer that returns the logits.
         targets: Where the targets are in a batch. By default, batch[1].
-        train_targets: The (N, M) training labels, for a method that counts them. By default they
-            come from MultiLabelDataModule, or from one pass over the training loader.
+        contexts: Where the contexts that are no class are in a batch: (B, K) values of 1, 0 or -1,
+            or (B,) indices into their names. By default, batch[2].
+        context_names: Their K names. By default the DataModule's context_names, or else that key.
+        train_targets: The (N, M + K) training labels and contexts, for a method that counts them.
+            By default from MultiLabelDataModule, or from one pass over the training loader.
 
     Attributes:
         needs_counts: Set this in a subclass to get ``counts``.
+        serves_softmax: Set this in a subclass that is right for a multiclass task too.
         acts_on: The group without whose images the method does nothing, to be warned of.
         counts: The (P,) sizes of the pairs' groups in the training set, as floats on the device.
+        images: How many images that set has.
+        situations: In a multiclass task, the S values of the pairs' columns of metadata.
+        sizes: How many training images each class has in each of those, as (M, S) floats.
     """
 
-    needs_counts = False
+    needs_counts = serves_softmax = False
     acts_on: str | None = "exclusive"
 
     def __init__(
@@ -56,9 +64,18 @@ class DebiasMethod(StepChanger, StageCallback):
         classes: Sequence[str] | None = None,
         classifier: str | None = None,
         targets: BatchKey | None = None,
+        contexts: BatchKey | None = None,
+        context_names: Sequence[str] | None = None,
         train_targets: Tensor | None = None,
     ) -> None:
-        super().__init__(pairs, classes=classes, classifier=classifier, targets=targets)
+        super().__init__(
+            pairs,
+            classes=classes,
+            classifier=classifier,
+            targets=targets,
+            contexts=contexts,
+            context_names=context_names,
+        )
         StageCallback.__init__(self, start_epoch)
         self.train_targets = train_targets
         self._reset()
@@ -66,6 +83,7 @@ class DebiasMethod(StepChanger, StageCallback):
     def _reset(self) -> None:
         self.active = False
         self.counts = Groups(*torch.zeros(4, 0))
+        self.images, self.situations, self.sizes = 0, list[str](), torch.zeros(0, 0)
         self.columns = (torch.zeros(0), torch.zeros(0))
         self._begun_with: list[Pair] | None = None
         self._met = torch.zeros(0)
@@ -76,6 +94,11 @@ class DebiasMethod(StepChanger, StageCallback):
 
     def begin(self, trainer: Trainer) -> None:
         """Act once, before the method's first step. A run resumed after that does not repeat it."""
+
+    def situations_of(self, step: Step) -> Tensor:
+        """Return the (B, S) masks of ``situations``."""
+        assert step.contexts is not None
+        return step.contexts.situations(name for _, name in self._begun_with or [])[1]
 
     def first_epoch(self, trainer: Trainer, module: LightningModule) -> int:
         """Return ``start_epoch``, or the epoch at which discovery gives the pairs, if later."""
@@ -121,13 +144,30 @@ class DebiasMethod(StepChanger, StageCallback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         """Start the method when it is due."""
-        if self._begun_with is not None or not self.is_due(trainer):
+        if self._begun_with is not None:
+            return
+        has_softmax = self.task_of(trainer, batch) == "multiclass"
+        if has_softmax and not self.serves_softmax:
+            raise InputError(
+                f"{self.name} is for a sigmoid on each class, but the task is multiclass. "
+                "ContextOffset, GroupDRO, WeightedLoss and ClassBalancing work under a softmax."
+            )
+        if not self.is_due(trainer):
             return
         self._begun_with = pairs = self.current_pairs(trainer) or []
         self._met = torch.zeros(len(pairs))
+        classes, others = self.class_names(trainer), self.other_contexts(trainer)
+        if has_softmax and (wrong := [describe(pair) for pair in pairs if pair[1] in classes]):
+            raise InputError(
+                f"With one label a photo, the classes of {wrong[0]} never meet. {self.name} needs "
+                "a context from metadata, as context_columns or contexts= gives."
+            )
         if self._labels is not None:
-            index = index_pairs(pairs, self.class_names(trainer))
-            self.counts, self._labels = pair_groups(self._labels, index).counts(), None
+            known, self._labels = Contexts(classes, others, self._labels), None
+            self.counts, self.images = known.groups(pairs).counts(), len(known.values)
+            if has_softmax:
+                self.situations, masks = known.situations(name for _, name in pairs)
+                self.sizes = group_sizes(known.targets, masks)
         self._place(trainer)
         if self.active:
             again = " Best scores count from here." if trainer.current_epoch else ""
@@ -168,22 +208,25 @@ class DebiasMethod(StepChanger, StageCallback):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the pairs that the method began with, their counts, and which it has met."""
-        return {"pairs": self._begun_with, "counts": list(self.counts), "met": self._met.clone()}
+        state = {"pairs": self._begun_with, "counts": list(self.counts), "met": self._met.clone()}
+        return state | {"groups": [self.images, self.situations, self.sizes]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue from a checkpoint."""
         self._begun_with = state_dict["pairs"]
         self.counts = Groups(*state_dict["counts"])
         self._met = state_dict["met"].clone()
+        if "groups" in state_dict:
+            self.images, self.situations, self.sizes = state_dict["groups"]
 
     def _place(self, trainer: Trainer) -> None:
         """Put on the device what the steps need."""
         device = trainer.strategy.root_device
-        index = index_pairs(self._begun_with or [], self.class_names(trainer))
+        index = self.index(trainer, self._begun_with or [])
         columns = torch.tensor(index, dtype=torch.long, device=device).reshape(-1, 2)
         self.columns = (columns[:, 0], columns[:, 1])
         self.counts = Groups(*(count.to(device, torch.float32) for count in self.counts))
-        self._met = self._met.to(device)
+        self._met, self.sizes = self._met.to(device), self.sizes.to(device)
         self.active = self._begun_with is not None and (bool(index) or not self.needs_pairs)
 
 

@@ -1,18 +1,27 @@
 """The settings that callbacks on pairs have in common, and where each is found if not given."""
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import product
+from typing import Any, cast, get_args
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
-from lightning_debias.bias.labels import checked_classes
+from lightning_debias.bias.contexts import Contexts
+from lightning_debias.bias.labels import Task, checked_classes
 from lightning_debias.bias.pairs import Pair, PairSource, index_pairs, named_pairs
 from lightning_debias.data import MultiLabelDataModule
 from lightning_debias.data.dataset import DrawSampler
 from lightning_debias.errors import InputError, describe_class_mismatch, some
-from lightning_debias.network.access import BatchKey, find_layer, likely_classifiers, pick_targets
+from lightning_debias.network.access import BatchKey, find_layer, likely_classifiers
 from lightning_debias.runtime.lightning_internals import callbacks_of
+from lightning_debias.training.batches import (
+    Layout,
+    has_indices,
+    key_of,
+    named_contexts,
+    targets_in,
+)
 from lightning_debias.training.classifier import MultiLabelClassifier
 
 
@@ -29,9 +38,14 @@ class PairCallback(Callback):
         classifier: The name of the layer that returns the logits, such as "net.fc". Not needed
             for MultiLabelClassifier.
         targets: Where the targets are in a batch. By default, batch[1].
+        contexts: Where the contexts that are no class are in a batch: (B, K) values of 1, 0 or -1,
+            or (B,) indices into their names. By default, batch[2].
+        context_names: Their K names. By default the DataModule's context_names, or else that key.
     """
 
     needs_pairs = True
+    needs_context_class = False  # Whether it works on the context's logit or label.
+    takes_every_pair = False  # Whether, given none, it pairs each class with each other context.
 
     def __init__(
         self,
@@ -40,13 +54,17 @@ class PairCallback(Callback):
         classes: Sequence[str] | None = None,
         classifier: str | None = None,
         targets: BatchKey | None = None,
+        contexts: BatchKey | None = None,
+        context_names: Sequence[str] | None = None,
     ) -> None:
         self.pairs = None if pairs is None else named_pairs(pairs)
         self.classes = None if classes is None else checked_classes(classes)
         self.classifier = classifier
         self.targets = targets
+        self.contexts = contexts
+        self.context_names = None if context_names is None else checked_classes(context_names)
         if self.pairs and self.classes:
-            index_pairs(self.pairs, self.classes)
+            index_pairs(self.pairs, self.classes, named_contexts(contexts, context_names))
 
     @property
     def name(self) -> str:
@@ -81,6 +99,24 @@ class PairCallback(Callback):
         if given is None:
             raise InputError(f"{self.name} needs the class names: give it classes=[...].")
         return list(given)
+
+    def other_contexts(self, trainer: Trainer) -> list[str]:
+        """Return the names of the contexts that are no class, in the order of the batch's."""
+        given, key = self.shared(trainer, "context_names"), self.shared(trainer, "contexts")
+        stated = list(getattr(getattr(trainer, "datamodule", None), "context_names", ()))
+        if given and our_data(trainer) and given != stated:
+            raise InputError(f"{self.name} has the contexts {given}, but the data has {stated}.")
+        return named_contexts(key, given or stated)
+
+    def index(self, trainer: Trainer, pairs: Sequence[Pair]) -> list[tuple[int, int]]:
+        """Return named pairs' columns among the classes and then the other contexts."""
+        others = self.other_contexts(trainer)
+        if self.needs_context_class and (apart := [name for _, name in pairs if name in others]):
+            raise InputError(
+                f"{self.name} works on what the model predicts of the context, but {apart[0]!r} is "
+                "no class. ContextOffset, GroupDRO, FeatureSplit and WeightedLoss take any context."
+            )
+        return index_pairs(pairs, self.class_names(trainer), others)
 
     def classifier_name(self, trainer: Trainer) -> str:
         """Return the name of the layer that gives the logits."""
@@ -134,7 +170,30 @@ class PairCallback(Callback):
 
     def targets_of(self, trainer: Trainer, batch: Any) -> Tensor:
         """Return a batch's (B, M) targets."""
-        return pick_targets(batch, self.targets_key(trainer), len(self.class_names(trainer)))
+        key = self.key_in(trainer, batch, "targets")
+        return targets_in(batch, key, len(self.class_names(trainer)))
+
+    def key_in(self, trainer: Trainer, batch: Any, part: str) -> BatchKey:
+        """Return where a batch has its "targets" or "contexts". Our module knows the usual keys."""
+        key: BatchKey | None = self.shared(trainer, part)
+        ours = isinstance(trainer.lightning_module, MultiLabelClassifier)
+        return key_of(batch if ours else (), part) if key is None else key
+
+    def contexts_of(self, trainer: Trainer, batch: Any) -> Contexts:
+        """Return a batch's labels of the classes and of the other contexts, as floats."""
+        targets, contexts = (self.key_in(trainer, batch, part) for part in ("targets", "contexts"))
+        layout = Layout(0, targets, contexts, self.other_contexts(trainer))
+        return layout.labels(batch, self.class_names(trainer))
+
+    def task_of(self, trainer: Trainer, batch: Any) -> Task:
+        """Return the module's ``task``, or else what class indices or our DataModule imply."""
+        task: Any = getattr(trainer.lightning_module, "task", None)
+        if task in get_args(Task):
+            return cast(Task, task)
+        key, data = self.key_in(trainer, batch, "targets"), our_data(trainer)
+        if has_indices(batch, key, len(self.class_names(trainer))):
+            return "multiclass"
+        return data.task if data else "multilabel"
 
     def discoverer(self, trainer: Trainer, module: LightningModule) -> "PairCallback | None":
         """Return the callback from which this one gets its pairs during the run, if any."""
@@ -155,6 +214,8 @@ class PairCallback(Callback):
             or (module.pairs if isinstance(module, MultiLabelClassifier) else [])
             or (data.skew_pairs if data else [])
         )
+        if not found and finder is None and self.takes_every_pair:
+            found = list(product(self.class_names(trainer), self.other_contexts(trainer)))
         if not found and finder is None:
             raise InputError(
                 f"{self.name} has no pairs. Give it pairs=[('skis', 'person')], a CSV file or a "
@@ -164,7 +225,7 @@ class PairCallback(Callback):
 
     def check_settings(self, trainer: Trainer) -> None:
         """Raise for a name that matches no class or layer."""
-        index_pairs(self.current_pairs(trainer) or [], self.class_names(trainer))
+        self.index(trainer, self.current_pairs(trainer) or [])
         self.classifier_layer(trainer)
 
     def record_pairs(self, trainer: Trainer) -> None:

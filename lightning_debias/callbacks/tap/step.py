@@ -8,7 +8,9 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
+from lightning_debias.bias.contexts import Contexts
 from lightning_debias.bias.groups import Groups
+from lightning_debias.bias.labels import Task
 from lightning_debias.network.access import Call
 
 
@@ -22,8 +24,10 @@ class Step:
         classifier: The layer that returns the logits.
         targets: (B, M) float labels: 1, 0, or -1 for unknown. No method's relabelling is in them.
         biased: (P,) columns of the pairs' biased classes.
-        context: (P,) columns of their contexts.
+        context: (P,) columns of their contexts in ``labels``.
         calls: The calls so far of each layer that a method watches.
+        contexts: The labels by name, with the contexts that are no class.
+        task: Under a softmax, an image's weight is that of its own class's entry.
         features: What the classifier was given. Not yet set during ``relabel``.
         logits: The (B, M) logits that it returned. Not yet set during ``relabel``.
     """
@@ -35,13 +39,20 @@ class Step:
     biased: Tensor
     context: Tensor
     calls: dict[nn.Module, list[Call]]
+    contexts: Contexts | None = None
+    task: Task = "multilabel"
     features: Tensor = field(init=False)
     logits: Tensor = field(init=False)
+
+    @property
+    def labels(self) -> Tensor:
+        """(B, M + K): the targets, and then the contexts that are no class."""
+        return self.targets if self.contexts is None else self.contexts.values
 
     @cached_property
     def groups(self) -> Groups:
         """The (B, P) masks of the pairs' four groups."""
-        return Groups.of(self.targets[:, self.biased], self.targets[:, self.context])
+        return Groups.of(self.targets[:, self.biased], self.labels[:, self.context])
 
     def mark(self, where: Tensor, columns: Tensor) -> Tensor:
         """Turn a (B, P) mask into the (B, M) mask of those pairs' ``columns``."""

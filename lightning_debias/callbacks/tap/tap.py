@@ -11,6 +11,8 @@ and penalties.
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,8 +46,7 @@ class Tap:
         self._training_step = trainer.strategy.training_step
         self._classifier = methods[0].classifier_layer(trainer)
         self._classifier_name = methods[0].classifier_name(trainer)
-        self._targets_key = methods[0].targets_key(trainer)
-        self._num_classes = len(methods[0].class_names(trainer))
+        self._reader = methods[0]
         self._watched = {layer for method in methods for layer in method.watched_layers()}
         self._soft = torch.tensor(False, device=trainer.strategy.root_device)
         self._reads_labels = any(method.needs_pairs for method in methods)
@@ -66,10 +67,12 @@ class Tap:
 
     def __call__(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         """Run one training step."""
-        module = self._trainer.lightning_module
-        targets = access.pick_targets(batch, self._targets_key, self._num_classes)
+        trainer, module, reader = self._trainer, self._trainer.lightning_module, self._reader
+        self._targets_key = reader.key_in(trainer, batch, "targets")
+        targets, known = reader.targets_of(trainer, batch), reader.contexts_of(trainer, batch)
+        known, task = replace(known, values=known.values.clone()), reader.task_of(trainer, batch)
         if self._reads_labels:
-            self._check_hard(targets)
+            self._check_hard(known.values)
         fired: list[bool] = []
 
         # Layers are hooked before any method starts too. Mistakes then show at once, and
@@ -85,10 +88,9 @@ class Tap:
 
         with ExitStack() as hooks:
             calls = {each: hooks.enter_context(access.watch_calls(each)) for each in self._watched}
-            labels = targets.to(torch.float32, copy=True)
+            step_of = partial(Step, module, batch, self._classifier, known.targets)
             steps = {
-                method: Step(module, batch, self._classifier, labels, *method.columns, calls)
-                for method in self._methods
+                method: step_of(*method.columns, calls, known, task) for method in self._methods
             }
             active = {method: step for method, step in steps.items() if method.active}
             hooks.enter_context(access.add_hook(self._classifier, hook))
@@ -156,6 +158,9 @@ def _altered(original: Tensor, active: Steps) -> Tensor:
     logits = logits.to(original.dtype, copy=True)
     if logits.requires_grad and (given := [weight for weight in weights if weight is not None]):
         product = torch.stack(torch.broadcast_tensors(*given)).prod(dim=0).detach()
+        step = next(iter(active.values()))
+        if step.task == "multiclass":  # An image has one term, which all its logits share.
+            product = (product * step.targets.clamp(min=0)).sum(dim=1, keepdim=True)
         # The gradient of an element-wise loss at a logit is that of the logit's own term.
         logits.register_hook(lambda gradient: (gradient * product).to(gradient.dtype))
     return logits
@@ -178,11 +183,11 @@ def check_served(trainer: Trainer, methods: Sequence[StepChanger]) -> None:
                 f"{method.name} adds a penalty to the loss that training_step returns, which "
                 "manual optimization (automatic_optimization = False) does not use."
             )
-        for setting in ("classifier_layer", "targets_key", "class_names"):
+        for setting in ("classifier_layer", "targets_key", "class_names", "other_contexts"):
             if getattr(method, setting)(trainer) != getattr(first, setting)(trainer):
                 raise InputError(
                     f"{first.name} and {method.name} cannot be combined unless they have the same "
-                    "classifier, targets and classes."
+                    "classifier, targets and classes, and the same contexts."
                 )
     if len(rivals := [method.name for method in methods if method.overrides("replace_logits")]) > 1:
         raise InputError(f"{' and '.join(rivals)} cannot be combined: each replaces the logits.")

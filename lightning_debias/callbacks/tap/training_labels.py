@@ -7,6 +7,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_debias.bias.labels import as_columns
 from lightning_debias.callbacks.tap.pair_callback import PairCallback, our_data
 from lightning_debias.callbacks.tap.passes import training_batches
 from lightning_debias.errors import InputError
@@ -15,19 +16,23 @@ from lightning_debias.runtime.distributed import join_ranks
 
 
 def labels_at_hand(callback: PairCallback, trainer: Trainer) -> Tensor | None:
-    """Return the (N, M) labels that an argument or our DataModule gives, or None."""
+    """Return the (N, M + K) labels that an argument or our DataModule gives, or None."""
     given, data = callback.shared(trainer, "train_targets"), our_data(trainer)
     if given is None:
-        return data.table("train").targets if data else None
-    labels, columns = torch.as_tensor(given).cpu(), len(callback.class_names(trainer))
-    if labels.shape[1:] != (columns,):
-        raise InputError(f"train_targets must be (images, {columns}), not {tuple(labels.shape)}.")
+        return data.table("train").all_contexts.values if data else None
+    classes, others = len(callback.class_names(trainer)), len(callback.other_contexts(trainer))
+    labels = as_columns(torch.as_tensor(given).cpu(), classes)
+    if labels.shape[1:] != (classes + others,):
+        raise InputError(
+            f"train_targets must be (images, {classes + others}), not {tuple(labels.shape)}."
+            + " The contexts' columns follow those of the classes." * bool(others)
+        )
     refuse_soft(any_soft(labels), callback.name)
     return labels
 
 
 def read_training_labels(callback: PairCallback, trainer: Trainer) -> Tensor:
-    """Return the (N, M) labels from one pass over the run's loader, shared among the ranks."""
+    """Return the (N, M + K) labels from one pass over the run's loader, shared among the ranks."""
     loader = trainer.train_dataloader
     # A stream may shuffle by a state of its own, which a pass would advance.
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
@@ -42,7 +47,7 @@ def read_training_labels(callback: PairCallback, trainer: Trainer) -> Tensor:
     parts = []
     with isolate_rng():
         for batch in training_batches(trainer):
-            targets = callback.targets_of(trainer, batch)
+            targets = callback.contexts_of(trainer, batch).values
             refuse_soft(any_soft(targets), callback.name)
             parts.append(targets.to("cpu", torch.int8))
     return join_ranks(parts)

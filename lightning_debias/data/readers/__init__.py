@@ -14,6 +14,7 @@ from lightning_debias.data.readers import (
     coco_maps,
     cvat,
     deepfashion,
+    folders,
     label_studio,
     nuswide,
     sheets,
@@ -28,6 +29,7 @@ from lightning_debias.data.readers.class_names import (
     announce_no_label,
     means_nothing,
 )
+from lightning_debias.data.readers.context_table import ContextTable
 from lightning_debias.data.readers.options import Format, ReadOptions
 from lightning_debias.data.readers.shapes import clipped
 from lightning_debias.data.readers.split_names import NUMBERED_SPLITS, split_name
@@ -50,6 +52,7 @@ _READERS: dict[Format, Callable[[Path, ReadOptions], Found | None]] = {
     "table": sheets.find,
     "label_studio": label_studio.find,
     "cvat": cvat.find,
+    "folders": folders.find,
 }
 # A folder is read as a tool's project only if it has no other labels, which were made from that.
 _PROJECTS: tuple[Format, ...] = ("label_studio", "cvat")
@@ -70,7 +73,11 @@ class LabelSource:
         )
         with self._reading():
             self.format, self._found = _recognise(self.path, options)
-        options.check_format(self.format)
+            options.check_format(self.format)
+            taken = self._found.columns
+            self._contexts = ContextTable(options, taken) if options.context_table else None
+        stated = options.single_label
+        self.single_label = self._found.single_label if stated is None else stated
         self.splits = list(self._found.splits)
         self.coco_files = self._found.coco_files
         self._stated: dict[str, LabelTable] = {}
@@ -133,7 +140,13 @@ class LabelSource:
         return self._stated[split]
 
     def _finished(self, table: LabelTable) -> LabelTable:
-        """Leave out the classes that mean no label, and add the groups."""
+        """Leave out the classes that mean no label, and add the contexts and the groups."""
+        if self._contexts:
+            rows = self._contexts.rows(table)
+            if not (rows or any(self._contexts.rows(self._as_stated(s)) for s in self.splits)):
+                file, photos = self._contexts.file, some(table.paths, 2)
+                raise InputError(f"{file} names none of the photos, such as {photos}.")
+            table = self._contexts.joined(table, rows)
         if self._no_labels is None:
             self._no_labels = self._find_no_labels(table.classes)
             announce_lookalikes(table.classes)
@@ -148,7 +161,8 @@ class LabelSource:
         names = {name for name in classes if means_nothing(name, self._options)}
         if self._options.no_label is not None:
             return names
-        if not names or self.format == "table":  # Lists are settled, and a column is meant.
+        # Lists are settled, and a column or a folder is meant.
+        if not names or self.format in ("table", "folders"):
             return set()
         for table in map(self._as_stated, self.splits):  # All splits must have the same classes.
             present = table.targets == 1
@@ -170,8 +184,10 @@ def _recognise(path: Path, options: ReadOptions) -> tuple[Format, Found]:
     for name in [options.format] if options.format else order:
         if _COVERED_BY.get(name) in matches or (matches and (path.is_file() or name in _PROJECTS)):
             continue
+        if name == "folders" and matches:
+            continue
         if name == "table" and matches:
-            if path.is_dir() and (tables := sheets.label_files(path)):
+            if path.is_dir() and (tables := sheets.label_files(path, options)):
                 announce(f"{some(tables, 3)} is not read. To read it, give it as the root.")
         elif found := _READERS[name](path, options):
             matches[name] = found
@@ -186,7 +202,7 @@ def _recognise(path: Path, options: ReadOptions) -> tuple[Format, Found]:
             if options.format
             else f"Found no labels in {path}. Expected COCO JSON, VOC lists or XML, YOLO, CVAT "
             "XML, Label Studio JSON, a CSV, TSV or JSON Lines table, COCO-Stuff, NUS-WIDE, "
-            "DeepFashion, AwA2 or UnRel."
+            "DeepFashion, AwA2, UnRel or a folder of photos for each class."
         )
     return matches.popitem()
 

@@ -38,12 +38,16 @@ class Found:
         whole: Reads every photo in the files' order, where that is not split after split.
         coco_files: The files with each split's outlines. The first lists its photos, in order.
         boxes: For each split, the function from its photos to the boxes in each.
+        single_label: Whether the layout says that each photo has one class.
+        columns: The options' context and group columns that these files have.
     """
 
     splits: Mapping[str, Read]
     whole: Read | None = None
     coco_files: Mapping[str, Sequence[Path]] = field(default_factory=dict)
     boxes: Mapping[str, ReadBoxes] = field(default_factory=dict)
+    single_label: bool = False
+    columns: Sequence[str] = ()
 
     @classmethod
     def of_rows(cls, read: Read, rows: Mapping[str, Callable[[], Sequence[int]]]) -> "Found":

@@ -21,6 +21,7 @@ Format = Literal[
     "label_studio",
     "cvat",
     "table",
+    "folders",
 ]
 Difficult = Literal["unknown", "present", "absent"]
 Meaning = Literal["absent", "unknown"]
@@ -59,6 +60,13 @@ class ReadOptions:
             same text in their paths.
         min_confidence: The value in a table's confidence column from which a label is present.
         encoding: That of the label files, such as "cp1251" or "shift_jis", if it is not Unicode.
+        context_columns: A table's columns that are contexts and never classes, such as a site.
+        context_table: A second table, with a row a photo, that has such columns. Without
+            context_columns, all its other columns are contexts.
+        context_bins: For a numeric context column, how many bins of equal size or where each
+            begins, as in {age: [40, 65]}. 0 keeps its values. By default, four bins.
+        single_label: Whether each photo has exactly one class, so that a column of 0 and 1 is two
+            classes. By default, class folders do.
     """
 
     format: Format | None = None
@@ -77,6 +85,10 @@ class ReadOptions:
     group_pattern: str | None = None
     min_confidence: float | None = None
     encoding: str | None = None
+    context_columns: list[str] | str | None = None
+    context_table: str | Path | None = None
+    context_bins: dict[str, int | list[float]] | None = None
+    single_label: bool | None = None
 
     def __post_init__(self) -> None:
         """Check the values."""
@@ -103,10 +115,25 @@ class ReadOptions:
             object.__setattr__(self, "images", str(Path(self.images).expanduser().absolute()))
             if not Path(self.images).is_dir():
                 raise InputError(f"images is {self.images}, which is not a folder.")
+        if self.context_table is not None:
+            file = Path(self.context_table).expanduser().absolute()
+            object.__setattr__(self, "context_table", str(file))
+            if not file.is_file():
+                raise InputError(f"context_table is {file}, which is not a file.")
+        for name, bins in (self.context_bins or {}).items():
+            if isinstance(bins, int) and bins:
+                check_at_least(f"The number of bins of {name!r}", bins, 2)
 
     def check_format(self, format: Format) -> None:
         """Raise if an option is set that ``format`` cannot honour."""
+        if self.context_columns and format != "table" and not self.context_table:
+            raise InputError(
+                f"context_columns is {self.context_columns!r}, but {format} labels have no "
+                "columns. Give a table with a row for each photo as context_table."
+            )
         for field in fields(self):
+            if field.name == "group_column" and self.context_table:
+                continue
             value, formats = getattr(self, field.name), _FORMATS_OF.get(field.name, (format,))
             # Any format can go without COCO-Stuff.
             if format not in formats and value not in (field.default, []) and value is not False:
@@ -121,6 +148,12 @@ class ReadOptions:
     def label_list(self) -> list[str]:
         """``label_columns`` as a list."""
         wanted = self.label_columns or []
+        return [wanted] if isinstance(wanted, str) else wanted
+
+    @property
+    def context_list(self) -> list[str]:
+        """``context_columns`` as a list."""
+        wanted = self.context_columns or []
         return [wanted] if isinstance(wanted, str) else wanted
 
     @property

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -20,6 +21,7 @@ from lightning_debias.data.readers.sheets.cells import read_sheet
 from lightning_debias.data.readers.sheets.flags import BLANK, kind_of, read_flags
 from lightning_debias.data.readers.sheets.label_lists import Hint, read_lists
 from lightning_debias.data.readers.sheets.marks import read_marks
+from lightning_debias.data.readers.sheets.metadata import read_metadata
 from lightning_debias.data.readers.sheets.roles import Roles, assign
 from lightning_debias.data.readers.sheets.row_splits import (
     PARTITION,
@@ -40,7 +42,7 @@ _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
 
 def find(path: Path, options: ReadOptions) -> Found | None:
     """Recognise one table, or a folder with a table for each split."""
-    files = label_files(path)
+    files = label_files(path, options)
     if not files:
         return None
     root = path.parent if path.is_file() else path
@@ -52,7 +54,7 @@ def find(path: Path, options: ReadOptions) -> Found | None:
         raise InputError(str(error) if named else f"In {some(files)}: {error}") from error
 
 
-def label_files(path: Path) -> list[Path]:
+def label_files(path: Path, options: ReadOptions) -> list[Path]:
     """Return the tables in a folder, or else those in its split and annotation folders."""
     if path.is_file():
         return [path] if path.suffix.lower() in (*_SUFFIXES, ".json", ".txt") else []
@@ -69,6 +71,7 @@ def label_files(path: Path) -> list[Path]:
             if file.suffix.lower() in (*_SUFFIXES, ".txt")
             and "submission" not in file.name
             and file.stem != PARTITION
+            and not (options.context_table and file.samefile(options.context_table))
         ]
         if files:
             return files
@@ -90,13 +93,13 @@ def _read(book: Book, options: ReadOptions) -> Found:
             firsts.append(row)
     if repeats := len(names) - len(firsts):
         announce(f"{repeats:,} rows repeat a photo, so their labels are joined to its first row's.")
-    groups = None
-    if roles.group:
-        cells = book.columns[roles.group]
-        _check_alike(
-            book, names, np.array(cells, object), firsts, photo_of, f"another {roles.group!r}"
-        )
-        groups = [cells[row] for row in firsts]
+
+    def by_photo(header: str) -> list[str]:
+        cells = book.columns[header]
+        _check_alike(book, names, np.array(cells, object), firsts, photo_of, f"another {header!r}")
+        return [cells[row] for row in firsts]
+
+    groups = by_photo(roles.group) if roles.group else None
     if roles.is_list:
         classes, targets = _lists(book, roles, options, photo_of)
     else:
@@ -105,14 +108,21 @@ def _read(book: Book, options: ReadOptions) -> Found:
         targets = targets[firsts]
     paths = book.locate(names, splits)
     table = LabelTable([paths[row] for row in firsts], classes, torch.from_numpy(targets), groups)
+    if roles.contexts:
+        metadata = read_metadata(
+            {name: by_photo(name) for name in roles.contexts.values()}, options
+        )
+        table = table.with_contexts(metadata.names, torch.from_numpy(metadata.values))
     rows = {split: list(photos.values()) for split, photos in by_split.items()}
     if len(rows) > 1 and "test" in rows and not (targets[rows["test"]] == 1).any():
         announce("No test row has a label, so that split is not read.")
         del rows["test"]
     found = Found.of_rows(lambda: table, {split: kept.copy for split, kept in rows.items()})
+    given = [*roles.contexts, *filter(None, [roles.group and options.group_column])]
+    found = replace(found, single_label=roles.is_single, columns=given)
     if len(rows) == len(by_split):
         return found
-    return Found(found.splits, partial(table.select, torch.tensor(sorted(chain(*rows.values())))))
+    return replace(found, whole=partial(table.select, torch.tensor(sorted(chain(*rows.values())))))
 
 
 def _check_alike(
@@ -155,6 +165,7 @@ def _lists(
         hint = "objects"
     elif headers.plain(header) in headers.SINGLE_LABEL:
         hint = "singular header"
+    hint = "one label" if roles.is_single and hint != "objects" else hint
     distinct = len(set(photos))
     if distinct < len(photos) and len(set(zip(photos, cells, strict=True))) > 1.05 * distinct:
         hint = "one label" if hint != "objects" else hint

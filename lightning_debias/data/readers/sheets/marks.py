@@ -65,7 +65,7 @@ def read_marks(columns: Columns, labels: list[str], options: ReadOptions) -> Mar
 def _confidences(name: str, cells: list[str], options: ReadOptions) -> dict[str, int] | None:
     """Return the rank of each cell, or None if the column holds no numbers or marks."""
     kinds = {cell: kind_of(cell) for cell in dict.fromkeys(cells)}
-    numbers = {cell: _number(cell) for cell, kind in kinds.items() if kind is None}
+    numbers = {cell: number_in(cell) for cell, kind in kinds.items() if kind is None}
     words = [cell for cell, number in numbers.items() if math.isnan(number)]
     if len(words) == sum(kind != BLANK for kind in kinds.values()):
         return None
@@ -83,7 +83,8 @@ def _confidences(name: str, cells: list[str], options: ReadOptions) -> dict[str,
     return ranks | {cell: _HIGH if number >= least else _LOW for cell, number in numbers.items()}
 
 
-def _number(cell: str) -> float:
+def number_in(cell: str) -> float:
+    """Return the value of a cell that is not empty, or NaN if it is no number."""
     try:
         return float(cell.replace(",", ".").removesuffix("%")) / (100 if cell[-1] == "%" else 1)
     except ValueError:

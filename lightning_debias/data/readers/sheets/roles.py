@@ -33,6 +33,8 @@ class Roles:
         is_list: Which of the two.
         split: The column that states the split, or a column of marks for each split, or none.
         group: What must stay on one side of a held-out split, if a column states it.
+        contexts: The header of each of ``context_columns`` that this table has.
+        is_single: Whether the labels are one column with one class a photo.
     """
 
     image: str
@@ -40,6 +42,8 @@ class Roles:
     is_list: bool
     split: list[str]
     group: str | None
+    contexts: dict[str, str]
+    is_single: bool
 
 
 def assign(columns: Columns, options: ReadOptions, exist: Callable[[list[str]], bool]) -> Roles:
@@ -51,22 +55,40 @@ def assign(columns: Columns, options: ReadOptions, exist: Callable[[list[str]], 
     free = {name: cells for name, cells in columns.items() if name not in labels}
     image = image_column(free, options, exist)
     del free[image]
-    group = named(free, options.group_column, "group_column") if options.group_column else None
+    here = {plain(name) for name in columns}
+
+    def find(names: list[str], option: str) -> dict[str, str]:
+        wanted = [name for name in names if plain(name) in here or not options.context_table]
+        if taken := [name for name in wanted if name in (image, *labels)]:
+            raise InputError(f"{option} names {taken[0]!r}, which holds the photos or the labels.")
+        return {name: named(free, name, option) for name in wanted}
+
+    contexts = find(options.context_list, "context_columns")
+    group = next(iter(find([*filter(None, [options.group_column])], "group_column").values()), None)
+    free = {name: cells for name, cells in free.items() if name not in contexts.values()}
     split = split_columns(free, options)
-    if not (group or options.group_pattern):
+    if not (options.group_column or options.group_pattern):
         ids = [name for name in matching(free, headers.GROUP) if not _is_flags(name, free[name])]
         group = next(iter(ids), None)
     free = {name: cells for name, cells in free.items() if name not in (*split, group)}
+    # Waterbirds and SubpopBench call the class y.
+    rivals = [n for n in free if flag_share(free[n]) == 1 and not is_record_keeping(n)]
+    is_benchmark = bool(contexts) and not labels and "y" in free and set(rivals) <= {"y"}
+    is_single = is_benchmark if options.single_label is None else options.single_label
+    if is_single and not labels:
+        labels = [*(["y"] if "y" in free else []), *matching(free, headers.LABELS)][:1]
     if labels:
         shares = [flag_share(columns[name]) for name in labels]
         is_list = shares[0] != 1 if len(labels) == 1 else not any(shares)
-        return Roles(image, labels, is_list, split, group)
+        is_list |= is_single and len(labels) == 1
+        return Roles(image, labels, is_list, split, group, contexts, is_single)
     labels, is_list = _labels(free, columns[image])
+    is_list |= is_single and len(labels) == 1
     source = some(labels) if is_list else f"{len(labels)} columns, one a class"
     unused = [name for name in free if name not in labels]
     rest = f" Not labels: {some(unused, 12)}. --data.label_columns changes that." if unused else ""
     announce(f"Photos are named in {image!r}, and labels are in {source}.{rest}")
-    return Roles(image, labels, is_list, split, group)
+    return Roles(image, labels, is_list, split, group, contexts, is_single)
 
 
 def image_column(

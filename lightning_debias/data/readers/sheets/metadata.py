@@ -1,0 +1,106 @@
+"""Turn columns of metadata into contexts of 1, 0 and -1."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_debias.data.cache import Targets
+from lightning_debias.data.readers.options import ReadOptions
+from lightning_debias.data.readers.sheets.flags import BLANK, NO, UNKNOWN, YES, kind_of
+from lightning_debias.data.readers.sheets.headers import Columns, plain
+from lightning_debias.data.readers.sheets.marks import number_in
+from lightning_debias.errors import InputError, some
+from lightning_debias.files.names import tidy_name
+from lightning_debias.files.writing import unescape
+from lightning_debias.runtime.notes import announce
+
+_BINS, _MOST_CODES, _MOST_VALUES = 4, 10, 500
+
+
+class Metadata(NamedTuple):
+    """K contexts' names, and their (rows, K) values."""
+
+    names: list[str]
+    values: Targets
+
+
+def read_metadata(columns: Columns, options: ReadOptions) -> Metadata:
+    """Return the contexts of one or more columns. An empty cell is unknown."""
+    bins = {plain(header): given for header, given in (options.context_bins or {}).items()}
+    parts = [_contexts(header, cells, bins.get(plain(header))) for header, cells in columns.items()]
+    return Metadata([n for part in parts for n in part.names], np.hstack([p.values for p in parts]))
+
+
+def _contexts(header: str, cells: list[str], bins: int | Sequence[float] | None) -> Metadata:
+    kinds = {cell: kind_of(cell) for cell in set(cells)}
+    filled = [cell for cell, kind in kinds.items() if kind not in (BLANK, UNKNOWN)]
+    numbers = {cell: number_in(cell) for cell in filled}
+    is_numeric = all(map(math.isfinite, numbers.values()))
+    if bins and not is_numeric:
+        raise InputError(f"context_bins names {header!r}, but not all its cells are numbers.")
+    marks = {kinds[cell] for cell in filled}
+    if bins is None and filled and None not in marks:
+        # -1 is absent where nothing else is, as in CelebA.
+        label = {cell: int(kinds[cell] == YES) for cell in filled}
+        label = {c: mark for c, mark in label.items() if NO not in marks or kinds[c] in (YES, NO)}
+        values = np.array([label.get(cell, -1) for cell in cells], np.int8)
+        _check_varies(header, len(set(label.values())))
+        return Metadata([header], values[:, None])
+
+    if not is_numeric:
+        value_of = {cell: tidy_name(unescape(cell)) for cell in sorted(kinds) if cell}
+    elif bins or (bins is None and len({*numbers.values()}) > _MOST_CODES and not _is_id(header)):
+        value_of = _binned(header, cells, numbers, bins or _BINS)
+    else:
+        ordered = sorted(filled, key=numbers.__getitem__)
+        value_of = {cell: cell.removesuffix(".0") for cell in ordered}
+    place = {value: n for n, value in enumerate(dict.fromkeys(value_of.values()))}
+    _check_varies(header, len(place))
+    codes = np.array([place[value_of[cell]] if cell in value_of else -1 for cell in cells])
+    if len(place) > _MOST_VALUES or len(place) == (codes >= 0).sum() > 2:
+        how = "on every row" if len(place) == (codes >= 0).sum() else f"in {len(place):,} ways"
+        raise InputError(
+            f"The context column {header!r} is different {how}, so its values have too few photos "
+            "to compare. If it names a patient or a video, give it as group_column."
+        )
+    values = (codes[:, None] == np.arange(len(place))).astype(np.int8)
+    values[codes < 0] = -1
+    return Metadata([f"{header}={value}" for value in place], values)
+
+
+def _binned(
+    header: str, cells: list[str], numbers: dict[str, float], bins: int | Sequence[float]
+) -> dict[str, str]:
+    """Return each cell's bin, from the lowest up, named after its least and its greatest cell."""
+    if isinstance(bins, int):
+        known = [numbers[cell] for cell in cells if cell in numbers]
+        edges = np.quantile(known, np.arange(1, bins) / bins, method="higher").tolist()
+        # Where most cells have the least value, that is a bin and the rest another.
+        bins = [
+            *edges,
+            *([e for e in sorted(known) if e > edges[0]][:1] * (max(edges) == min(known))),
+        ]
+    ordered = sorted(numbers, key=lambda cell: (numbers[cell], cell))
+    places = np.searchsorted(sorted(bins), [numbers[cell] for cell in ordered], side="right")
+    members = [
+        [c for c, p in zip(ordered, places, strict=True) if p == n] for n in np.unique(places)
+    ]
+    names = ["..".join(dict.fromkeys([found[0], found[-1]])) for found in members]
+    announce(
+        f"{header!r} is cut into the bins {some(names, 12)}. --data.context_bins changes that."
+    )
+    return {cell: name for name, found in zip(names, members, strict=True) for cell in found}
+
+
+def _is_id(header: str) -> bool:
+    return header.casefold() == "id" or header.endswith(("_id", " id", "Id", "ID"))
+
+
+def _check_varies(header: str, values: int) -> None:
+    if values < 2:
+        raise InputError(
+            f"The context column {header!r} is {'constant' if values else 'empty'}, so there are "
+            "no photos with and without it to compare. Leave it out of context_columns."
+        )
