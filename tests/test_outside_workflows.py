@@ -127,7 +127,7 @@ def test_the_refit_command_leaves_other_classes_alone(scenes):
     ("graph", "options", "message"),
     [
         ({"last": "Tanh"}, {}, "ends in Tanh, and not in a linear layer"),
-        ({"ending": "Softmax"}, {}, "has a softmax"),
+        ({"ending": "Softmax"}, {}, "has a softmax, but some images have several labels"),
         ({}, {"class_map": {"ring": "a"}}, "--class_map"),
         ({}, {"rewind": True}, "can be rewound"),
         ({}, {"data": {}}, "Give --data.root"),

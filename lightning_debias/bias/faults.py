@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
+from scipy.stats import rankdata
 from torch import Tensor
 
 from lightning_debias.bias.counting import in_blocks, sparse, sums_by_context
@@ -68,6 +69,34 @@ def evidence_in_blocks(
                     wins[place, order[side]] = beaten[side] / beaten[-1]
             evidence[fault] = _compare(ranks, wins, has, unknown, min_images)
         yield block, evidence
+
+
+def grouped_z_scores(
+    scores: Tensor, labels: Tensor, contexts: Tensor, units: Tensor, fault: str
+) -> Tensor:
+    """Return one class's (C,) z-scores for a fault, if only whole units are independent.
+
+    Near-copies of a photo are one piece of evidence, not many. So each unit's share of the rank
+    statistic is summed first, and the spread of those sums is the noise.
+
+    >>> scores, context = torch.tensor([3.0, 4, 1, 2]), torch.tensor([[1], [1], [0], [0]])
+    >>> grouped_z_scores(scores, torch.ones(4), context, torch.tensor([0, 0, 1, 1]), "misses")
+    tensor([1.4142], dtype=torch.float64)
+
+    Args:
+        scores: The class's (N,) scores.
+        labels: Its labels.
+        contexts: The (N, C) labels of some contexts.
+        units: The (N,) numbers of the images' patients or videos.
+        fault: "misses" or "false_alarms".
+    """
+    side = labels == int(fault == "misses")
+    ranks = torch.from_numpy(rankdata(scores[side].numpy()))[:, None]
+    known, shares = contexts[side] >= 0, torch.ones(1, dtype=torch.float64)
+    for values in (ranks, contexts[side].double()):
+        shares = shares * known * (values - (values * known).sum(dim=0) / known.sum(dim=0))
+    sums = shares.new_zeros(int(units.max()) + 1, shares.shape[1]).index_add(0, units[side], shares)
+    return sums.sum(dim=0) / sums.square().sum(dim=0).sqrt()
 
 
 def p_values(z_scores: Tensor, tests: int) -> Tensor:

@@ -68,6 +68,11 @@ def index_classes(
     return [columns[name] for name in names]
 
 
+def among_classes(index: Iterable[tuple[int, int]], classes: int) -> list[tuple[int, int]]:
+    """Return the pairs of columns whose context is a class."""
+    return [pair for pair in index if pair[1] < classes]
+
+
 def describe(pair: Pair) -> str:
     """Write a pair as messages show it."""
     return f"({pair[0]}, {pair[1]})"

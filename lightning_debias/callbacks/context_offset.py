@@ -38,6 +38,11 @@ def log_prior_ratios(sizes: Tensor) -> Tensor:
     return (sizes / sizes.sum(dim=0) / (sizes.sum(dim=1, keepdim=True) / sizes.sum())).log()
 
 
+def evening_offsets(sizes: Tensor, situations: Tensor) -> Tensor:
+    """Return (N, M) offsets under which a softmax learns as if all groups were of one size."""
+    return situations.float() @ log_prior_ratios(sizes).T + (sizes + 0.5).sum(dim=1).log()
+
+
 class ContextOffset(DebiasMethod):
     """Tells the network in training what the context predicts, so that it need not learn that.
 

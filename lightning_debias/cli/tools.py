@@ -111,7 +111,7 @@ def _export(parser: Parser, args: list[str]) -> None:
 
 
 def _debias(parser: Parser, args: list[str]) -> None:
-    of_model = {"backbone", "pretrained", "backbone_args"}
+    of_model = {"backbone", "pretrained", "backbone_args", "task"}
     others = set(signature(debias).parameters) - of_model
     parser.add_argument("root", metavar="PATH", help="The data set's folder, or a label file.")
     parser.add_function_arguments(

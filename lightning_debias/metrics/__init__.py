@@ -1,5 +1,6 @@
 """Multi-label metrics: tensor functions, and torchmetrics classes over them."""
 
+from lightning_debias.metrics.accuracy import group_accuracy, worst_group_accuracy
 from lightning_debias.metrics.context import (
     context_average_precision,
     context_top_k_recall,
@@ -21,6 +22,7 @@ __all__ = [
     "context_average_precision",
     "context_top_k_recall",
     "false_alarm_rate",
+    "group_accuracy",
     "hard_negative_rate",
     "pair_similarity",
     "precision_recall_f1",
@@ -28,4 +30,5 @@ __all__ = [
     "score_pairs",
     "split_similarity",
     "summarise",
+    "worst_group_accuracy",
 ]

@@ -1,9 +1,18 @@
 """The accuracy of a single-label task, overall and for each class in each situation."""
 
+import numpy as np
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor
 
 from lightning_debias.bias.contexts import group_sizes
+from lightning_debias.metrics.resampling import Array, Figures
+
+ACCURACIES = {
+    "worst_group_accuracy": "Worst-group accuracy",
+    "accuracy": "Accuracy",
+    "weighted_accuracy": "Accuracy, weighted as in training",
+}
 
 
 def is_right(scores: Tensor, targets: Tensor) -> Tensor:
@@ -35,3 +44,36 @@ def worst_group_accuracy(scores: Tensor, targets: Tensor, situations: Tensor) ->
     """Return the lowest ``group_accuracy`` of the groups that have an image."""
     lowest = group_accuracy(scores, targets, situations).nan_to_num(torch.inf).min()
     return lowest.where(lowest.isfinite(), torch.nan)
+
+
+def accuracy_figures(
+    scores: Tensor, targets: Tensor, situations: Tensor, train_sizes: Tensor | None = None
+) -> Figures:
+    """Return the function that gives the accuracies under any weighting of the images.
+
+    They are ``accuracy``, ``worst_group_accuracy``, each group's under ``<class>/<situation>`` by
+    number, and with the groups' (M, S) sizes in training ``weighted_accuracy``, as WILDS has it.
+    """
+    labelled, right = (targets == 1).any(dim=1), is_right(scores, targets)
+    images, places = (situations & labelled[:, None]).nonzero().T
+    classes, count = targets.shape[1], situations.shape[1]
+    groups = targets.argmax(dim=1)[images] * count + places
+    members = csr_array(
+        (np.ones(len(images)), (groups.numpy(), images.numpy())), (classes * count, len(targets))
+    )
+    names = [f"{m}/{s}" for m in range(classes) for s in range(count)]
+
+    def figures(weights: Array) -> dict[str, Array]:
+        hits, sizes = weights * right.numpy()[:, None], members @ weights
+        with np.errstate(invalid="ignore"):
+            by_group = members @ hits / sizes
+            found = {
+                "accuracy": hits.sum(axis=0, dtype=float) / (labelled.double().numpy() @ weights),
+                "worst_group_accuracy": np.fmin.reduce(by_group, axis=0),
+            }
+            if train_sizes is not None:
+                shares = train_sizes.numpy().reshape(-1, 1) * (sizes > 0)
+                found["weighted_accuracy"] = np.nansum(shares * by_group, 0) / shares.sum(axis=0)
+        return found | dict(zip(names, by_group, strict=True))
+
+    return figures

@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from lightning_debias.bias.contexts import Contexts
 from lightning_debias.bias.groups import Groups, pair_groups
-from lightning_debias.bias.pairs import Pair, index_classes, index_pairs
+from lightning_debias.bias.labels import checked
+from lightning_debias.bias.pairs import Pair, index_classes
 from lightning_debias.metrics.context import (
     ByContext,
     context_average_precision,
@@ -54,6 +57,7 @@ def score_pairs(
     classes: Sequence[str],
     non_biased: Sequence[str] | None = None,
     group_logits: ByContext | None = None,
+    contexts: Contexts | None = None,
 ) -> PairScores:
     """Score a split in and out of context.
 
@@ -64,19 +68,22 @@ def score_pairs(
         classes: The M class names.
         non_biased: The classes of ``non_biased_mAP``, by default all. Biased ones are left out.
         group_logits: Separate logits by which to score the two groups, as split biased has.
+        contexts: The labels together with the contexts that are no class, if a pair names one.
 
-    >>> import torch
     >>> targets = torch.tensor([[1, 1], [1, 0], [0, 1], [0, 0]])
     >>> logits = torch.tensor([[3.0, 0], [-1, 0], [1, 0], [-2, 0]])
     >>> scores = score_pairs(logits, targets, [("skis", "person")], ["skis", "person"])
     >>> scores.means()["exclusive_mAP"]
     tensor(0.5000)
     """
-    index = index_pairs(pairs, classes)
+    known = contexts or Contexts(classes, (), checked(logits, targets)[1])
+    index = known.index(pairs)
     by_class = average_precision(logits, targets)
     others = index_classes(classes if non_biased is None else non_biased, classes, "non_biased")
     others = sorted(set(others) - {biased for biased, _ in index})
-    exclusive, cooccur = group_logits or (logits, logits)
+    sides = (logits, *(group_logits or (logits, logits)))
+    logits, exclusive, cooccur = (known.padded(side, -torch.inf) for side in sides)
+    targets = known.values
     alarms = false_alarm_rate(logits, targets, index)
     by_pair = {
         "exclusive_AP": context_average_precision(exclusive, targets, index).exclusive,

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy.sparse import csc_array
 
 from lightning_debias.metrics.leaning import EQUAL_RECALL
@@ -117,16 +117,25 @@ def equal_recall_figures(
 
 
 def resample(
-    measures: Sequence[Figures], images: int, resamples: int, seed: int = 0
+    measures: Sequence[Figures],
+    images: int,
+    resamples: int,
+    seed: int = 0,
+    units: ArrayLike | None = None,
 ) -> list[dict[str, Array]]:
     """Return each measure's figures: first on the images as they are, then on each resample.
 
     The same seed draws the same resamples, so the difference of two models' figures is paired.
+    Images that share one of the (N,) ``units``, such as a patient, are drawn together.
     """
+    draws = _draws(images, resamples, seed)
+    if units is not None:
+        distinct, unit_of = np.unique(np.asarray(units), return_inverse=True)
+        draws = (weights[unit_of] for weights in _draws(len(distinct), resamples, seed))
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:  # NumPy and SciPy free the GIL.
         parts = [
             [job.result() for job in [pool.submit(measure, weights) for measure in measures]]
-            for weights in _draws(images, resamples, seed)
+            for weights in draws
         ]
     return [
         {name: np.concatenate([part[name] for part in batches]) for name in batches[0]}

@@ -13,6 +13,8 @@ from lightning_debias.errors import InputError
 def pair_similarity(weight: Tensor, pairs: IndexPairs) -> Tensor:
     """Return, for each pair, the similarity of the biased class's row and the context's.
 
+    Both must be classes.
+
     >>> import torch
     >>> pair_similarity(torch.tensor([[1.0, 0], [3, 4]]), [(0, 1)])
     tensor([0.6000])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from lightning_utilities import apply_to_collection
@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from lightning_debias.bias.labels import checked_classes
+from lightning_debias.bias.labels import Task, checked_classes
 from lightning_debias.data.dataset import PhotoDataset
 from lightning_debias.data.photos.preprocessing import Preprocessing
 from lightning_debias.data.photos.transforms import Transform, build_transform
@@ -29,9 +29,6 @@ from lightning_debias.runtime.progress import tracked
 
 Inputs = access.BatchKey | Callable[[Any], Any]
 """Where the images are in a batch, or a function of the batch that returns them."""
-
-Task = Literal["multilabel", "multiclass"]
-"""Whether each class has its own sigmoid, or all share a softmax."""
 
 
 class Saver(NamedTuple):
@@ -137,11 +134,6 @@ class Network:
         """Return why the last layer cannot be refitted, or None if it can."""
         if self.fixed_because:
             return f"{self.name} cannot be refitted: {self.fixed_because}."
-        if self.task == "multiclass":
-            return (
-                f"refit is for a sigmoid on each class, but {self.name} has a softmax. If it was "
-                "trained with sigmoids, give --task multilabel."
-            )
         if self.head is None:
             likely = access.likely_classifiers(self.module, len(self.classes))
             return f"refit needs the last layer's name, as classifier=. Likely: {some(likely)}."

@@ -63,9 +63,10 @@ class RunRecord(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Print the score. The progress bar overwrites itself, and is silent in a file."""
-        score = trainer.callback_metrics.get("val/mAP")
+        name = getattr(pl_module, "main_score", "mAP")
+        score = trainer.callback_metrics.get(f"val/{name}")
         if trainer.state.fn == "fit" and not trainer.sanity_checking and score is not None:
-            line = f"Epoch {trainer.current_epoch}: val mAP {100 * float(score):.1f}"
+            line = f"Epoch {trainer.current_epoch}: val {name} {100 * float(score):.1f}"
             trainer.print(line, flush=True)
 
     def state_dict(self) -> dict[str, Any]:
@@ -74,11 +75,11 @@ class RunRecord(Callback):
 
 
 class BestCheckpoint(ModelCheckpoint):
-    """Keeps the highest ``val/mAP``. A resumed run, in its new folder, inherits the best so far."""
+    """Keeps the highest validation score. A resumed run, in its new folder, inherits the best."""
 
-    def __init__(self, inherits: bool) -> None:
-        super().__init__(filename="best", monitor="val/mAP", mode="max")
-        self.inherits = inherits
+    def __init__(self, inherits: bool, score: str = "mAP") -> None:
+        super().__init__(filename="best", monitor=f"val/{score}", mode="max")
+        self.inherits, self._score = inherits, score
         self.earlier: Path | None = None
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -94,7 +95,7 @@ class BestCheckpoint(ModelCheckpoint):
         super().on_train_start(trainer, pl_module)
         if self.earlier is None:
             return
-        score = torch.tensor(Checkpoint.read(self.earlier).record.scores["mAP"])
+        score = torch.tensor(Checkpoint.read(self.earlier).record.scores[self._score])
         name = self.format_checkpoint_name({})  # Lightning compares this very string.
         path = Path(name)
         if trainer.is_global_zero and not (path.exists() and path.samefile(self.earlier)):

@@ -45,10 +45,10 @@ def warn_of_slurm_checkpoints(trainer: Trainer) -> None:
         )
 
 
-def check_pairs(trainer: Trainer, classes: list[str]) -> None:
-    """Raise if a pair names something that is not a class."""
+def check_pairs(trainer: Trainer, classes: list[str], contexts: list[str]) -> None:
+    """Raise if a pair names something that is no class or context."""
     for callback in pair_callbacks(trainer):
-        index_pairs(callback.pairs or [], classes)
+        index_pairs(callback.pairs or [], classes, contexts)
 
 
 def check_global_batch(trainer: Trainer, batch_size: int, intended: int | None) -> None:

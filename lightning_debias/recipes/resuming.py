@@ -136,7 +136,8 @@ def _refuse(changes: list[str], path: Path) -> None:
 def digest(table: LabelTable) -> str:
     """Return a fingerprint of a table's names and labels, wherever its photos are."""
     names = repr([table.classes, [path.name for path in table.paths]]).encode()
-    return hashlib.sha256(names + table.targets.numpy().tobytes()).hexdigest()[:16]
+    names += repr(table.context_names).encode() if table.context_names else b""
+    return hashlib.sha256(names + table.all_contexts.values.numpy().tobytes()).hexdigest()[:16]
 
 
 def fingerprints(data: MultiLabelDataModule, pairs: PairSource | None) -> dict[str, str]:

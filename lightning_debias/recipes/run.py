@@ -67,7 +67,9 @@ class Run:
             self._same_val = "val set" not in start.changed_labels(labels)
             record = RunRecord(start.to_save.as_yaml(seed_everything=seed), labels)
             pairs = self.recipe["pairs"], checkpoint.record.pairs if checkpoint else []
-            self.trainer = build_trainer(given, record, *pairs, inherits_best=self._same_val)
+            self.trainer = build_trainer(
+                given, record, *pairs, self._same_val, self.model.main_score
+            )
         except ValueError as error:  # As jsonargparse and the Trainer report a wrong setting.
             raise InputError(str(error)) from error
         check_device(self.trainer.strategy.root_device)
@@ -81,13 +83,17 @@ class Run:
             is_unrel = unrel.find(Path(config.data.root).expanduser(), ReadOptions()) is not None
             if is_unrel or config.match_classes:
                 config.data.classes = record.classes
+        if recipe["model.task"] == "multiclass":
+            config.data.single_label = True
         with restoring() if record else nullcontext():
             built = recipe.parser.instantiate(config)
         self.data, self.model, self.refit = built.data, built.model, built.refit
         if record:
             record.check_classes(self.data.classes)
+            self.model.set_task(recipe["model.task"] or record.task)
             if record.loss and recipe["model.loss"] is None:
                 self.model.restore_loss(record.loss)
+        self.model.use_task(self.data, "fit" if trains else "test")
         return dict(built.trainer.items())
 
     @ignoring(_NEEDLESS_WARNINGS)
@@ -95,7 +101,7 @@ class Run:
         """Train, print the kept checkpoint's validation scores, and return its path."""
         trainer, start = self.trainer, self.recipe["ckpt_path"]
         preflight.check_stages(trainer, self.model)
-        preflight.check_pairs(trainer, self.model.classes)
+        preflight.check_pairs(trainer, self.model.classes, self.data.context_names)
         intended = self.recipe["recipe_batch_size"]
         preflight.check_global_batch(trainer, self.data.batch_size, intended)
         if not start:

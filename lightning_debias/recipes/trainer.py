@@ -21,6 +21,7 @@ def build_trainer(
     pairs: PairSource | None,
     saved_pairs: list[Pair],
     inherits_best: bool,
+    score: str = "mAP",
 ) -> Trainer:
     """Return the Trainer.
 
@@ -30,6 +31,7 @@ def build_trainer(
         pairs: The ``pairs`` setting, which overrides the callbacks' pairs and their discovery.
         saved_pairs: The pairs in the checkpoint, if there is one.
         inherits_best: Whether the best score of the checkpoint's run is one to beat.
+        score: The figure that chooses the best checkpoint.
     """
     root = os.path.expanduser(given["default_root_dir"] or ".")
     chosen: dict[str, Any] = {"default_root_dir": given["default_root_dir"] and root}
@@ -43,7 +45,9 @@ def build_trainer(
         chosen["plugins"] = [*plugins, AtomicCheckpointIO()]
     if given["enable_checkpointing"] is not False and not _has(callbacks, ModelCheckpoint):
         # Two, because a monitored callback's last.ckpt only moves when its best one does.
-        callbacks += [BestCheckpoint(inherits_best)] if given["limit_val_batches"] != 0 else []
+        callbacks += (
+            [BestCheckpoint(inherits_best, score)] if given["limit_val_batches"] != 0 else []
+        )
         callbacks.append(ModelCheckpoint(filename="last", save_on_train_epoch_end=True))
     chosen["callbacks"] = [ExitOnSigterm(), *_with_pairs(callbacks, pairs, saved_pairs), record]
     return Trainer(**given | chosen)

@@ -8,7 +8,15 @@ from typing import NamedTuple
 from lightning_debias.report.audit_figures import Figures
 from lightning_debias.report.audit_words import Option, Origin
 
-_PATHS = ("ckpt_path", "scores", "labels", "data.root", "class_map", "classes")
+_PATHS = (
+    "ckpt_path",
+    "scores",
+    "labels",
+    "data.root",
+    "class_map",
+    "classes",
+    "data.context_table",
+)
 _ONLY_FOR_AUDIT = ("split", "scores", "score_kind", "labels")
 _DEBIAS = (
     "Train a model that judges each part of a photo by itself. It is checked on held-out photos, "
@@ -57,6 +65,7 @@ def _commands(metrics: Figures, origin: Origin, pairs_file: Path) -> list[Step]:
     if origin.can_refit:
         faults = [fault for pair in metrics["pairs"] for fault in pair["faults"]]
         goal = [("goal", "false_alarm")] if 2 * faults.count("misses") < len(faults) - 1 else []
+        goal = [("goal", "worst_group_accuracy")] if origin.has_softmax else goal
         given = Path(dict(flags)["ckpt_path"])
         new = folder / f"refitted{given.suffix if given.is_file() else ''}"
         steps.append(Step(_REFIT, _command(["refit"], [*model, pairs, *goal, ("out", str(new))])))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lightning_debias.metrics.accuracy import ACCURACIES
 from lightning_debias.report.pages import percent
 
 Figures = Mapping[str, Any]
@@ -36,7 +37,7 @@ AT_THRESHOLDS = {
     "false_alarm": "False alarms beside the context at the model's thresholds",
     "exclusive_recall": "Recall without the context at the model's thresholds",
 }
-_TITLES = MEANS | MAIN_COLUMNS | AT_THRESHOLDS
+_TITLES = MEANS | MAIN_COLUMNS | AT_THRESHOLDS | ACCURACIES
 _RATIOS = ("false_alarm_ratio", "bias")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from lightning_debias.errors import some
+from lightning_debias.metrics.accuracy import ACCURACIES
 from lightning_debias.metrics.leaning import Leaning
 from lightning_debias.report import audit_words as words
 from lightning_debias.report.audit_figures import (
@@ -19,7 +20,7 @@ from lightning_debias.report.audit_figures import (
 )
 from lightning_debias.report.pages import percent
 
-_MOST_ITEMS = 8
+_MOST_ITEMS, _MOST_GROUPS = 8, 12
 _LISTS = {
     "better": "Got better",
     "mixed": "Gained on one side, lost on another",
@@ -53,7 +54,12 @@ def blocks(metrics: Figures) -> list[Block]:
         Block(paragraphs=metrics["opening"]),
         Block(rows=_candidates(metrics["candidates"])),
         *(_two_models(metrics) if metrics["after"] else _one_model(metrics)),
-        Block(paragraphs=words.threshold_notes(model)),
+        *(
+            _accuracies(metrics)
+            if "groups" in metrics
+            else [Block(paragraphs=words.threshold_notes(model))]
+        ),
+        Block("quiet", paragraphs=words.on_units(metrics)),
     ]
     return [block for block in found if block.paragraphs or block.items or block.rows]
 
@@ -105,7 +111,7 @@ def _one_model(metrics: Figures) -> Iterable[Block]:
 
 def _two_models(metrics: Figures) -> Iterable[Block]:
     second, fix = metrics["after"], metrics["after"]["fix"]
-    before, after = fix["before"], fix["after"]
+    after = fix["after"]
     old, new = (words.status_line(metrics, model) for model in (metrics, second))
     lines = [f"Before: {old[0].lower()}{old[1:]}. After: {new[0].lower()}{new[1:]}."]
     leaning = {mark(after, name) for name in Leaning._fields}
@@ -115,16 +121,7 @@ def _two_models(metrics: Figures) -> Iterable[Block]:
     yield Block(paragraphs=lines)
     yield Block("warning", paragraphs=[*_cautions(fix), *words.doubts(metrics, second)])
 
-    rows, change = (
-        [["Means over the pairs", "Before", "After", "Change", "95% interval", ""]],
-        after["differences"],
-    )
-    for name, title in MEANS.items():
-        if before[name] is not None or after[name] is not None:
-            values = [number(side[name], name) for side in (before, after)]
-            values += [number(change[name], name, "+"), span(change, name, "+")]
-            rows.append([title, *values, mark(after, name)])
-    yield Block(rows=rows)
+    yield Block(rows=_changes("Means over the pairs", MEANS, fix))
     if fix["rests_on"]["pairs"]:
         chosen = (
             "The pairs are those where the old model did worst on these same photos, which "
@@ -144,6 +141,54 @@ def _two_models(metrics: Figures) -> Iterable[Block]:
         ]
         yield Block("better" if outcome == "better" else "worse", title, items=moved)
     yield Block("worse", "Newly at fault", items=_faults(second, "new_faults"))
+
+
+def _changes(heading: str, titles: Figures, fix: Figures) -> list[list[str]]:
+    before, after = fix["before"], fix["after"]
+    rows, change = (
+        [[heading, "Before", "After", "Change", "95% interval", ""]],
+        after["differences"],
+    )
+    for name, title in titles.items():
+        if before.get(name) is not None or after.get(name) is not None:
+            values = [number(side[name], name) for side in (before, after)]
+            values += [number(change[name], name, "+"), span(change, name, "+")]
+            rows.append([title, *values, mark(after, name)])
+    return rows
+
+
+def _accuracies(metrics: Figures) -> Iterable[Block]:
+    """Return a single-label task's accuracies, and those of its worst groups."""
+    after = metrics["after"]
+    if after:
+        yield Block(rows=_changes("One label a photo", ACCURACIES, after["fix"]))
+    else:
+        titles = {name: title for name, title in ACCURACIES.items() if name in metrics}
+        rows = [[t, percent(metrics[name]), span(metrics, name)] for name, t in titles.items()]
+        yield Block(rows=[["One label a photo", "Value", "95% interval"], *rows])
+    sides = zip(*(model["groups"] for model in (metrics, after) if model), strict=True)
+    rows, empty = [], []
+    for groups in sorted(sides, key=lambda groups: groups[0]["accuracy"] or 0):
+        name = ", ".join(filter(None, [groups[0]["class"], groups[0]["context"]]))
+        if not groups[0]["images"]:
+            empty.append(name)
+            continue
+        spans = (" to ".join(map(percent, group["interval"])) for group in groups)
+        cells = [
+            f"{percent(g['accuracy'])} ({ends})" for g, ends in zip(groups, spans, strict=True)
+        ]
+        rows.append([name, f"{groups[0]['images']:,}", *cells])
+    headings = [
+        "Group, the worst first",
+        "Photos",
+        *(["Before", "After"] if after else ["Accuracy"]),
+    ]
+    yield Block(rows=[headings, *rows[:_MOST_GROUPS]])
+    if rest := rows[_MOST_GROUPS:]:
+        yield Block("quiet", paragraphs=[f"{len(rest):,} more groups are in metrics.json."])
+    if empty:
+        text = f"No photo is in the groups {some(empty)}, so the worst group may be among those."
+        yield Block("warning", paragraphs=[text])
 
 
 def _cautions(fix: Figures) -> Iterable[str]:

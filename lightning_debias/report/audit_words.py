@@ -35,11 +35,13 @@ class Origin(NamedTuple):
         flags: The options that name the model and the images.
         can_refit: Whether it is a checkpoint with a linear head.
         root: The data set's folder or file.
+        has_softmax: Whether the model's task is multiclass.
     """
 
     flags: Sequence[Option] = ()
     can_refit: bool = False
     root: str | None = None
+    has_softmax: bool = False
 
 
 def verdict(pair: Figures) -> str:
@@ -89,8 +91,9 @@ def doubts(metrics: Figures, model: Figures) -> list[str]:
     if "no_contexts" in found["reasons"]:
         return [
             *lines,
-            "No photo has two labels, so no label can be another's context. Run the audit with "
-            "--discover true to find contexts that nobody labelled.",
+            "No photo has two labels, so no label can be another's context. Name a column of "
+            "metadata with --context_columns, or run the audit with --discover true "
+            "to find contexts that nobody labelled.",
         ]
     if small := found["small_groups"]:
         named = [f"{group_name(g, g['group'])} has {g['images']}" for g in small[:_NAMED_GROUPS]]
@@ -115,6 +118,16 @@ def doubts(metrics: Figures, model: Figures) -> list[str]:
             f"at least {least} of each. If the context has no label, try --discover true."
         )
     return lines
+
+
+def on_units(metrics: Figures) -> list[str]:
+    """Say so if photos were not taken to be independent."""
+    if not metrics.get("units"):
+        return []
+    return [
+        f"The photos are from {metrics['units']:,} patients, videos or other groups. Tests and "
+        "intervals take each of those as a whole, and its photos count as one towards a verdict."
+    ]
 
 
 def group_name(pair: Figures, group: str) -> str:

@@ -9,15 +9,19 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from lightning_debias.metrics.accuracy import ACCURACIES
 from lightning_debias.report.pages import percent
 
 Results = Mapping[str, Any]
 
 PLAIN = "standard"
 MAIN_FIGURES = ("exclusive_mAP", "cooccur_mAP", "mAP")
+SINGLE_LABEL_FIGURES = ("worst_group_accuracy", "accuracy")
 _RATIO = "false_alarm_ratio"
 _LIU = ("CP", "CR", "CF1", "OP", "OR", "OF1")
 TITLES = {
+    **ACCURACIES,
+    "weighted_accuracy": "Weighted accuracy",
     "exclusive_mAP": "Exclusive mAP",
     "cooccur_mAP": "Co-occur mAP",
     "mAP": "mAP",
@@ -121,7 +125,7 @@ def as_rows(results: Results) -> list[list[Any]]:
         row = {"method": name, "seeds": len(method["seeds"])}
         for figure in results["figures"]:
             row |= {figure: method[figure], f"{figure}_sd": method["spread"].get(figure)}
-            if figure in MAIN_FIGURES:
+            if figure in (*MAIN_FIGURES, *SINGLE_LABEL_FIGURES):
                 gap = method["differences"].get(figure, {})
                 low, high = gap.get("interval", (None, None))
                 parts = {"gain": gap.get("mean"), "gain_low": low, "gain_high": high}

@@ -24,6 +24,9 @@ PAIR_COLUMNS = {
 def print_scores(scores: Mapping[str, float], title: str) -> None:
     """Print the fractions that ``summarise`` returns as percentages."""
     console = Console(highlight=False, markup=False, emoji=False)
+    if "accuracy" in scores:
+        best, worst = (_percent(scores[name]) for name in ("accuracy", "worst_group_accuracy"))
+        return console.print(f"\n{title}: accuracy {best}, worst group {worst}", style="bold")
     console.print(f"\n{title}: mAP {_percent(scores['mAP'])}", style="bold", soft_wrap=True)
 
     table = Table("Labels", box=box.SIMPLE_HEAD)

@@ -1,12 +1,17 @@
 """The parts of a batch, whether it is a tuple or a dictionary."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.utils.data import SequentialSampler
 
 from lightning_debias.bias.contexts import Contexts
 from lightning_debias.bias.labels import as_columns, checked_classes
+from lightning_debias.data.dataset import PhotoDataset
+from lightning_debias.data.holdout import number_groups
 from lightning_debias.errors import InputError
 from lightning_debias.network.access import BatchKey, pick, pick_targets
 
@@ -20,12 +25,13 @@ _PARTS: dict[str, tuple[BatchKey, ...]] = {
 
 
 class Layout(NamedTuple):
-    """Where a batch has its images, its targets, and the named contexts that are no class."""
+    """Where a batch has its images, targets, named contexts that are no class, and any groups."""
 
     inputs: BatchKey = 0
     targets: BatchKey = 1
     contexts: BatchKey = 2
     context_names: Sequence[str] = ()
+    groups: BatchKey | None = None
 
     @classmethod
     def of(
@@ -35,11 +41,17 @@ class Layout(NamedTuple):
         targets: BatchKey = 1,
         contexts: BatchKey | None = None,
         names: Sequence[str] | None = None,
+        groups: BatchKey | None = None,
     ) -> "Layout":
         """Describe a loader's batches. Its dataset may know the contexts' names."""
         names = names or getattr(getattr(loader, "dataset", None), "context_names", None)
         key = _PARTS["contexts"][0] if contexts is None else contexts
-        return cls(inputs, targets, key, named_contexts(contexts, names))
+        return cls(inputs, targets, key, named_contexts(contexts, names), groups)
+
+    def groups_in(self, batch: Any) -> list[Any]:
+        """Return the name of each image's patient or video, or nothing if batches have none."""
+        found = [] if self.groups is None else pick(batch, self.groups, "groups")
+        return list(found.tolist() if isinstance(found, Tensor) else found)
 
     def labels(self, batch: Any, classes: Sequence[str]) -> Contexts:
         """Return a batch's labels of the classes and of the other contexts, as floats."""
@@ -56,6 +68,17 @@ class Layout(NamedTuple):
                 f"each or an index an image, but is {found}. Say where they are with contexts=."
             )
         return Contexts.of(classes, targets, names, values)
+
+
+def units_of(loader: Any, groups: Sequence[Any]) -> Tensor | None:
+    """Return the numbers of these groups, or else of those in a table that is read in order."""
+    if len(groups):
+        return torch.from_numpy(number_groups(groups))
+    data, batches = getattr(loader, "dataset", None), getattr(loader, "batch_sampler", None)
+    in_order = isinstance(getattr(batches, "sampler", None), SequentialSampler)
+    if not (isinstance(data, PhotoDataset) and data.units is not None and batches):
+        return None
+    return data.units[list(chain(*batches))] if in_order or isinstance(batches, list) else None
 
 
 def named_contexts(key: BatchKey | None, names: Sequence[str] | None) -> list[str]:

@@ -36,6 +36,13 @@ class ScoredModule(LightningModule):
         """Whether each class has its own sigmoid ("multilabel"), or all share a softmax."""
         return self._task or "multilabel"
 
+    @property
+    def main_score(self) -> str:
+        """The logged figure by which to choose among its checkpoints."""
+        if self.task == "multilabel":
+            return "mAP"
+        return "worst_group_accuracy" if self.context_names else "accuracy"
+
     def probabilities(self, logits: Tensor) -> Tensor:
         """Return the (B, M) probabilities that logits stand for in this task."""
         return logits.softmax(dim=1) if self.task == "multiclass" else logits.sigmoid()
@@ -144,6 +151,6 @@ class ScoredModule(LightningModule):
             if self.task == "multiclass":
                 worst = worst_group_accuracy(logits, known.targets, known.situations()[1])
                 scores = scores | {"worst_group_accuracy": worst}
-        bar = f"{prefix}/{'accuracy' if self.task == 'multiclass' else 'mAP'}"
+        bar = f"{prefix}/{self.main_score}"
         log_scores(self, {f"{prefix}/{k}": v for k, v in scores.items()}, bar=bar)
         return {name: float(value) for name, value in scores.items()}

@@ -17,6 +17,7 @@ def fit(recipe: Recipe) -> None:
     run = Run(recipe)
     if options := RefitOptions() if run.refit is True else run.refit:
         options.check_file()  # Now, rather than after the training.
+        options.check_task(run.model.task)
         if obstacle := run.model.as_network().refit_obstacle():
             raise InputError(obstacle)
         if run.trainer.checkpoint_callback is None and not fast_dev_batches(run.trainer):

@@ -44,7 +44,8 @@ def predict(
         batch_size: Photos scored at once.
         device: Such as "cpu" or "cuda:1". By default, the first GPU if there is one.
         num_workers: Processes that decode photos.
-        labels: Add a column with the names of the classes that reach the model's thresholds.
+        labels: Add a column with the names of the classes that reach the model's thresholds,
+            or under a softmax with the likeliest.
         overwrite: Replace a file at out that this command did not write.
         **options: Those of ``ModelOptions``, for a model that was trained elsewhere.
 
@@ -71,6 +72,8 @@ def predict(
             # In fp32 the sigmoid reaches 1 at a logit of 17, and the ranking would be lost.
             scores = logits.double().sigmoid().tolist()
             names = [name for (name, cut), p in zip(cuts, scores, strict=True) if p >= cut]
+            if network.task == "multiclass":
+                names = [network.classes[int(logits.argmax())]]
             yield [path.relative_to(folder).as_posix(), *["|".join(names)] * labels, *scores]
 
     with outputs.drafting() as draft:

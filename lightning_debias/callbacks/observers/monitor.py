@@ -11,13 +11,15 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
-from lightning_debias.bias.pairs import Pair, PairSource, index_classes, index_pairs
+from lightning_debias.bias.contexts import Contexts
+from lightning_debias.bias.pairs import Pair, PairSource, among_classes, index_classes
 from lightning_debias.callbacks.tap.pair_callback import PairCallback, pair_callbacks
 from lightning_debias.errors import InputError
 from lightning_debias.metrics import PairScores, pair_similarity, score_pairs
 from lightning_debias.metrics.context import ByContext
 from lightning_debias.network.access import Call, logits_of, watch_calls
 from lightning_debias.network.heads import SplitBiasedHead
+from lightning_debias.network.network import softmax_log_odds
 from lightning_debias.report.tables import print_pair_scores
 from lightning_debias.report.trackers import log_pair_scores
 from lightning_debias.runtime.lightning_internals import callbacks_of
@@ -41,6 +43,8 @@ class BiasMonitor(PairCallback):
     Attributes:
         scores: The figures of the last validation or test.
     """
+
+    takes_every_pair = True
 
     def __init__(
         self,
@@ -137,12 +141,14 @@ class BiasMonitor(PairCallback):
         calls, self._calls = self._calls, []
         if dataloader_idx != self.dataloader_idx:
             return
-        targets = self.targets_of(trainer, batch)
-        columns = [logits_of(calls, targets, self._layer_name, "an evaluation step")]
+        known = self.contexts_of(trainer, batch)
+        columns = [logits_of(calls, known.targets, self._layer_name, "an evaluation step")]
+        if self.task_of(trainer, batch) == "multiclass":
+            columns = [softmax_log_odds(columns[0].float())]
         if isinstance(self._layer, SplitBiasedHead):
             with trainer.precision_plugin.forward_context():
                 columns += self._layer.group_logits(*calls[0].args, **calls[0].kwargs)
-        self._logits.update(torch.cat(columns, dim=1), targets)
+        self._logits.update(torch.cat(columns, dim=1), known.values)
         if batch_idx == 0:  # By the epoch's end, weight averaging may have swapped them back.
             linear = self._layer if isinstance(self._layer, nn.Linear) else None
             self._weight = linear.weight.detach().clone() if linear else None
@@ -161,12 +167,17 @@ class BiasMonitor(PairCallback):
             rank_zero_warn(f"{self.name} has no pairs. Give it some, or a ckpt_path that has them.")
         logits, *by_group = seen[0].split(len(classes), dim=1)
         group_logits = ByContext(*by_group) if by_group else None
-        scores = score_pairs(logits, seen[1], pairs, classes, self.non_biased, group_logits)
+        known = Contexts(classes, self.other_contexts(trainer), seen[1])
+        scores = score_pairs(
+            logits, known.targets, pairs, classes, self.non_biased, group_logits, known
+        )
         if trainer.sanity_checking:
             return
         figures = scores.flat()
         if self._weight is not None:
-            similarity = pair_similarity(self._weight, index_pairs(pairs, classes))
+            similarity = pair_similarity(
+                self._weight, among_classes(known.index(pairs), len(classes))
+            )
             figures["pair_similarity"] = similarity.mean()
         hook = "on_test_epoch_end" if trainer.testing else "on_validation_epoch_end"
         if is_overridden(hook, pl_module):  # It may yet log a mAP of its own.

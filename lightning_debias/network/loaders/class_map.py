@@ -10,11 +10,12 @@ import torch
 from timm.data.imagenet_info import ImageNetInfo
 from torch import Tensor, nn
 
+from lightning_debias.bias.labels import Task
 from lightning_debias.data.readers.sheets.cells import read_sheet
 from lightning_debias.data.readers.sheets.headers import plain
 from lightning_debias.errors import InputError, some, suggest
 from lightning_debias.network.access import scores_in
-from lightning_debias.network.network import Network, Task
+from lightning_debias.network.network import Network
 
 
 class MergedClasses(nn.Module):

@@ -19,7 +19,7 @@ from lightning_debias.network.loaders.outside import OutsideModel
 from lightning_debias.network.network import Saver
 
 _DTYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(double)": "float64"}
-_EXPORTED = ("label_names", "thresholds", "preprocessing")
+_EXPORTED = ("label_names", "thresholds", "preprocessing", "task")
 
 
 class OnnxModule(nn.Module):
@@ -74,7 +74,7 @@ def read_onnx(file: Path, options: ModelOptions, device: torch.device) -> Outsid
         photos,
         transform,
         classes=stated.get("label_names"),
-        task=graph.task,
+        task=stated.get("task") or graph.task,
         thresholds=stated.get("thresholds", ()),
         fixed_because=f"its graph ends in {graph.last_operator}, and not in a linear layer with "
         "stored float weights (Gemm, or MatMul and Add)",

@@ -9,8 +9,8 @@ import torch
 from onnx import numpy_helper
 from torch import Tensor, nn
 
+from lightning_debias.bias.labels import Task
 from lightning_debias.errors import InputError, some
-from lightning_debias.network.network import Task
 
 _ENDINGS: dict[str, Task | None] = {
     "Identity": None,

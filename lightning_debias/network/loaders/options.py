@@ -5,9 +5,9 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, get_args
 
+from lightning_debias.bias.labels import Task
 from lightning_debias.data.photos.preprocessing import Resize
 from lightning_debias.errors import InputError, check_choice
-from lightning_debias.network.network import Task
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,14 +14,14 @@ from timm.data.constants import DEFAULT_CROP_PCT
 from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
 from torch import Tensor, nn
 
-from lightning_debias.bias.labels import checked_classes
+from lightning_debias.bias.labels import Task, checked_classes
 from lightning_debias.data.photos.preprocessing import Preprocessing
 from lightning_debias.data.photos.transforms import Transform
 from lightning_debias.errors import InputError
 from lightning_debias.files.text import read_lines
 from lightning_debias.network.access import scores_in, watch_calls
 from lightning_debias.network.loaders.options import ModelOptions
-from lightning_debias.network.network import Network, Saver, Task
+from lightning_debias.network.network import Network, Saver
 from lightning_debias.runtime.notes import announce
 
 

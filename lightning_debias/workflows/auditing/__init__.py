@@ -1,6 +1,6 @@
 """Audit a model for contextual bias: a network and a loader, a saved model, or its scores."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from itertools import compress
 from pathlib import Path
@@ -23,6 +23,7 @@ from lightning_debias.network.network import Network
 from lightning_debias.report.audit_words import Origin
 from lightning_debias.runtime.modes import left_as_found
 from lightning_debias.runtime.notes import collecting
+from lightning_debias.training.batches import Layout
 from lightning_debias.workflows.auditing import from_arrays, from_files, from_modules
 from lightning_debias.workflows.auditing.result import Audit, audit_outputs
 from lightning_debias.workflows.auditing.search import AuditOptions
@@ -40,6 +41,9 @@ def audit(
     after: nn.Module | Tensor | ArrayLike | None = None,
     inputs: BatchKey = 0,
     targets: BatchKey = 1,
+    contexts: BatchKey | Mapping[str, ArrayLike] | ArrayLike | None = None,
+    context_names: Sequence[str] | None = None,
+    groups: BatchKey | ArrayLike | None = None,
     score_kind: ScoreKind = "logits",
     thresholds: Thresholds | None = None,
     feature_map: str | None = None,
@@ -57,7 +61,11 @@ def audit(
         out: A folder for report.html, metrics.json and pairs.csv.
         after: A second model, or its scores, to compare with the first.
         inputs: Where the images are in a batch.
-        targets: Where the labels are.
+        targets: Where the labels are. (B,) class indices make the task multiclass.
+        contexts: Where the contexts that are no class are: (B, K) values, or (B,) indices. With
+            scores, those for all images, or columns of metadata by name.
+        context_names: Their K names. A single one may go by its key.
+        groups: Where each image's patient or video is named. With scores, the N names.
         score_kind: What the model returns. An array that lies within 0 to 1 holds probabilities.
         thresholds: The probability from which a class is reported: one for all, a list, or some by
             name. By default 0.5, or a MultiLabelClassifier's own.
@@ -78,9 +86,17 @@ def audit(
             names = Network.of(models[0], classes).classes
             networks = [Network.of(module, names, thresholds=thresholds) for module in models]
             networks = [replace(network, score_kind=score_kind) for network in networks]
-            case = from_modules.assemble(networks, loader, (inputs, targets), feature_map)
+            if not (
+                isinstance(contexts, int | str | None) and isinstance(groups, int | str | None)
+            ):
+                raise InputError(
+                    "With a loader, contexts and groups say where those are in a batch."
+                )
+            layout = Layout.of(loader, inputs, targets, contexts, context_names, groups)
+            case = from_modules.assemble(networks, loader, layout, feature_map)
         else:
             case = from_arrays.assemble(given, loader, classes, score_kind, thresholds)
+            case = from_arrays.with_metadata(case, contexts, context_names, groups)
         result = Audit.of(case, settings, Origin())
     if out is not None:
         result.save(out, overwrite)
@@ -99,6 +115,7 @@ def audit_files(
     device: str | None = None,
     data: dict[str, Any] | None = None,
     overwrite: bool = False,
+    context_columns: list[str] | str | None = None,
     **options: Any,
 ) -> Audit:
     """Audit a saved model on labelled photos, or any model from a file of its scores.
@@ -118,6 +135,7 @@ def audit_files(
         device: Such as "cpu" or "cuda:1". By default, the first GPU if there is one.
         data: Settings of the DataModule that differ from the checkpoint's.
         overwrite: Replace files in out that this command did not write.
+        context_columns: The labels' columns that are contexts and no classes, such as a site.
         **options: Those of ``AuditOptions``, and of ``ModelOptions``.
     """
     described = ModelOptions.take(options)
@@ -126,10 +144,22 @@ def audit_files(
     if (ckpt_path is None) == (scores is None):
         raise InputError("Give --ckpt_path, or else --scores and --labels.")
     data = (data or {}) | ({"root": labels} if labels else {})
+    data |= {"context_columns": context_columns} if context_columns else {}
     files = [Path(file).expanduser() for file in (ckpt_path or scores, after) if file]
-    inputs = [*files, data.get("root"), options.get("pairs"), *described.given().values()]
+    inputs = [
+        *files,
+        data.get("root"),
+        data.get("context_table"),
+        options.get("pairs"),
+        *described.given().values(),
+    ]
     audit_outputs(folder, overwrite, inputs)
     is_model = [bool(ckpt_path), *map(names_a_model, files[1:])]
+    if described.task and not any(is_model):
+        data["single_label"], described = (
+            described.task == "multiclass",
+            replace(described, task=None),
+        )
     if described.given() and not any(is_model):
         raise InputError(f"--{next(iter(described.given()))} describes a model, not --scores.")
     loading = {
@@ -151,17 +181,20 @@ def audit_files(
             source, split, table = _labels_of_model(models[files[0]], data, split)
         else:
             source, table = _labels(data, split)
+        if source.single_label:
+            table.check_single_label("labelled", allow_none=True)
         settings.check_size(len(table.classes))
         origin = origin._replace(root=str(source.path))
         read = [
             from_files.from_model(file, _mapped(models, file, described, table), table, **loading)
             if file in models
-            else from_files.from_score_file(file, table, score_kind)
+            else from_files.from_score_file(file, table, score_kind, source.single_label)
             for file in files
         ]
         del models
         network = read[0].network
         origin = origin._replace(can_refit=bool(network and not network.refit_obstacle()))
+        origin = origin._replace(has_softmax=bool(network and network.task == "multiclass"))
         case = from_files.assemble(source, split, table, read, thresholds)
         del read
         result = Audit.of(replace(case, notes=list(notes)), settings, origin)

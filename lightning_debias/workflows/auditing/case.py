@@ -1,12 +1,15 @@
 """What an audit is about: labelled images, and the scores of one model or two."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from PIL import Image
 from torch import Tensor
 
+from lightning_debias.bias.contexts import Contexts
 from lightning_debias.bias.groups import Groups
+from lightning_debias.bias.labels import Task, is_single_label
+from lightning_debias.metrics.thresholds import DEFAULT_THRESHOLD
 
 Outlines = Callable[[int, str, str], Image.Image | None]
 """Gives a row's masks of two classes, as the red and green of one picture."""
@@ -79,6 +82,9 @@ class Case:
         notes: What else the reader should know.
         opening: Sentences that stand just under the headline, such as how the successor was made.
         candidates: The models that the successor was chosen from, for a table below those.
+        contexts: The last of ``classes``, which are only contexts. ``with_contexts`` adds them.
+        units: (N,) numbers, if photos that share one must be resampled and tested together.
+        task: What the model or the data is known to be.
     """
 
     classes: list[str]
@@ -94,6 +100,46 @@ class Case:
     notes: list[str] = field(default_factory=list)
     opening: Sequence[str] = ()
     candidates: Sequence[Candidate] = ()
+    contexts: Sequence[str] = ()
+    units: Tensor | None = None
+    task: Task = "multilabel"
+
+    @property
+    def known(self) -> Contexts:
+        """The labels, with the classes told from the other contexts."""
+        classes = self.classes[: len(self.classes) - len(self.contexts)]
+        return Contexts(classes, self.contexts, self.targets)
+
+    @property
+    def is_single_label(self) -> bool:
+        """Whether a photo has one class, so that the best score can be right or wrong."""
+        targets = self.known.targets
+        if self.task == "multiclass":
+            return bool((targets == 1).sum(dim=1).max() == 1)
+        return is_single_label(targets)
+
+    def with_contexts(
+        self, names: Sequence[str], values: Tensor, train_values: Tensor | None = None
+    ) -> "Case":
+        """Return it with (N, K) further contexts, and their values on the training images."""
+        known, train = Contexts.of(self.classes, self.targets, names, values), self.train_targets
+        if train is not None:
+            unknown = train.new_full((len(train), len(names)), -1)
+            values = unknown if train_values is None else train_values
+            train = Contexts.of(self.classes, train, names, values).values
+        cuts = [DEFAULT_THRESHOLD] * len(names)
+        return replace(
+            self,
+            classes=known.names,
+            targets=known.values,
+            train_targets=train,
+            models=[
+                replace(m, logits=known.padded(m.logits), thresholds=[*m.thresholds, *cuts])
+                for m in self.models
+            ],
+            unscored=[*self.unscored, *range(len(self.classes), len(known.names))],
+            contexts=[*self.contexts, *names],
+        )
 
     def groups(self, pair: tuple[int, int]) -> Groups:
         """Return the (N,) masks of a (biased, context) pair of columns."""

@@ -9,8 +9,8 @@ from lightning_debias.workflows.auditing.series import Resampled, Series, differ
 
 Figures = Mapping[str, Any]
 
-_AIMS = ("exclusive_AP", "exclusive_mAP", "false_alarm_at_80")
-_GUARDED = (*_AIMS, "cooccur_AP", "cooccur_mAP", "mAP")
+_AIMS = ("exclusive_AP", "exclusive_mAP", "false_alarm_at_80", "worst_group_accuracy")
+_GUARDED = (*_AIMS, "cooccur_AP", "cooccur_mAP", "mAP", "accuracy")
 # Moving a threshold can worsen these rates. That is a loss, unless the figure which says the same
 # of the ranking has gained: then tuning the threshold would mend it.
 _AT_THRESHOLDS = {

@@ -95,8 +95,8 @@ def _spread(logits: Tensor, labels: Tensor, groups: Groups) -> dict[str, Any]:
 def _heat_map(case: Case, pairs: list[IndexPair]) -> dict[str, Any]:
     common = (case.targets == 1).sum(dim=0).argsort(descending=True, stable=True).tolist()
     rows, columns = (
-        list(dict.fromkeys([*(pair[side] for pair in pairs), *common]))[:_HEAT_MAP_CLASSES]
-        for side in (0, 1)
+        list(dict.fromkeys([*(pair[side] for pair in pairs), *others]))[:_HEAT_MAP_CLASSES]
+        for side, others in enumerate([[c for c in common if c < len(case.known.classes)], common])
     )
     return {
         "rows": [case.classes[row] for row in rows],

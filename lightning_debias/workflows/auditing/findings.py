@@ -17,6 +17,7 @@ from lightning_debias.workflows.auditing.search import (
     SIGNIFICANCE,
     AuditOptions,
     Selection,
+    by_units,
     corrected,
     gap,
 )
@@ -49,7 +50,8 @@ def findings(case: Case, selection: Selection, options: AuditOptions) -> dict[st
                 **figures(series.means(counted)),
                 "rests_on": series.rests_on(counted),
                 "pairs": rows,
-                "AP": dict(zip(case.classes, by_class.tolist(), strict=True)),
+                "AP": dict(zip(case.known.classes, by_class.tolist(), strict=False)),
+                **({"groups": series.groups} if series.groups else {}),
             }
         )
     first, *rest = described
@@ -62,7 +64,10 @@ def findings(case: Case, selection: Selection, options: AuditOptions) -> dict[st
         "after": rest[0] if rest else None,
         "source": case.source,
         "images": len(case.targets),
-        "classes": case.classes,
+        "classes": list(case.known.classes),
+        "contexts": list(case.contexts),
+        "task": "multiclass" if case.is_single_label else "multilabel",
+        "units": None if case.units is None else len(case.units.unique()),
         "searched": options.pairs is None,
         "tests": sum(selection.tests.values()),
         "is_cut": selection.is_cut,
@@ -83,7 +88,9 @@ def _pairs(
     rows = []
     for row, (b, c) in enumerate(pairs):
         counts, values = series.counts[row], figures(series.pair(row))
-        p = {f: float(corrected(evidence[f].z_scores[row, c], selection.tests, f)) for f in FAULTS}
+        pair = torch.tensor([[b, c]])
+        z = {f: by_units(case, model, f, pair, evidence[f].z_scores[row, [c]]) for f in FAULTS}
+        p = {f: float(corrected(z[f], selection.tests, f)) for f in FAULTS}
         faults = [f for f in FAULTS if p[f] <= SIGNIFICANCE and gap(values, f) >= LEAST_GAP]
         rows.append(
             {

@@ -1,16 +1,21 @@
 """Assemble an audit's case from scores and labels that are in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_debias.bias.labels import checked, checked_classes, within
+from lightning_debias.bias.labels import as_columns, checked, checked_classes, within
+from lightning_debias.data import ReadOptions
+from lightning_debias.data.readers.sheets.metadata import read_metadata
 from lightning_debias.data.score_files import ScoreKind
 from lightning_debias.errors import InputError
 from lightning_debias.metrics.thresholds import Thresholds, checked_thresholds
+from lightning_debias.network.network import softmax_log_odds
+from lightning_debias.training.batches import units_of
 from lightning_debias.workflows.auditing.case import Case, Scored
 
 
@@ -21,8 +26,11 @@ def assemble(
     kind: ScoreKind,
     thresholds: Thresholds | None,
 ) -> Case:
-    """Check the (N, M) scores of one model or two against their (N, M) labels."""
+    """Check the (N, M) scores of one model or two against their labels, or (N,) classes."""
     given, targets = [_numbers(array, "model") for array in arrays], _numbers(labels, "labels")
+    has_softmax = targets.ndim == 1 and given[0].ndim == 2 and given[0].shape[1] > 1
+    if has_softmax and targets.equal(targets.round()):
+        targets = as_columns(targets.long(), given[0].shape[1])
     given = [checked(scores, targets)[0] for scores in given]
     if classes is None:
         raise InputError("The class names are needed: give classes=[...].")
@@ -37,7 +45,13 @@ def assemble(
             raise InputError(f"score_kind is 'probabilities', but the {name} leave 0 to 1.")
         if kind == "logits" and are_probabilities:  # As logits they would report every class.
             notes.append(f"The {name} all lie from 0 to 1, so they are taken for probabilities.")
-        logits = scores.logit() if are_probabilities else scores
+        logits = (
+            scores.logit()
+            if are_probabilities
+            else softmax_log_odds(scores)
+            if has_softmax
+            else scores
+        )
         models.append(Scored(name, logits, checked_thresholds(thresholds, names)))
     return Case(
         classes=names,
@@ -47,7 +61,40 @@ def assemble(
         photo=lambda _: None,
         source="scores in memory",
         notes=notes,
+        task="multiclass" if has_softmax else "multilabel",
     )
+
+
+def with_metadata(case: Case, contexts: Any, names: Sequence[str] | None, groups: Any) -> Case:
+    """Add contexts, as columns of metadata by name or as named values, and the photos' groups."""
+    if isinstance(contexts, Mapping):
+        cells = {
+            str(header): ["" if cell is None else str(cell) for cell in _listed(column)]
+            for header, column in contexts.items()
+        }
+        _check_lengths(case, "contexts", *cells.values())
+        names, contexts = read_metadata(cells, ReadOptions())
+    if contexts is not None:
+        if not names:
+            raise InputError("Give the contexts' names, as context_names=[...].")
+        values = _numbers(contexts, "contexts")
+        values = as_columns(values.long(), len(names), "contexts") if values.ndim == 1 else values
+        _check_lengths(case, "contexts", values)
+        case = case.with_contexts(checked_classes(names), checked(values, values)[1])
+        checked_classes(case.classes)
+    if groups is not None:
+        _check_lengths(case, "groups", groups)
+        case = replace(case, units=units_of(None, _listed(groups)))
+    return case
+
+
+def _listed(values: Any) -> list[Any]:
+    return list(values.tolist() if hasattr(values, "tolist") else values)
+
+
+def _check_lengths(case: Case, name: str, *columns: Any) -> None:
+    if any(isinstance(c, int | str) or len(c) != len(case.targets) for c in columns):
+        raise InputError(f"{name} must have a value for each of the {len(case.targets):,} images.")
 
 
 def _numbers(values: Any, what: str) -> Tensor:

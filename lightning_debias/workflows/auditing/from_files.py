@@ -22,7 +22,7 @@ from lightning_debias.data.regions import Regions
 from lightning_debias.data.score_files import ScoreKind, match_photos, read_scores
 from lightning_debias.errors import InputError, some
 from lightning_debias.metrics.thresholds import DEFAULT_THRESHOLD, Thresholds, checked_thresholds
-from lightning_debias.network.network import Network
+from lightning_debias.network.network import Network, softmax_log_odds
 from lightning_debias.report.pictures import as_picture
 from lightning_debias.runtime.notes import announce, collecting
 from lightning_debias.workflows.auditing.case import Case, Outlines, Scored, Viewer
@@ -52,9 +52,13 @@ class Scores:
     trained_on: frozenset[Path] = frozenset()
 
 
-def from_score_file(file: Path, table: LabelTable, kind: ScoreKind) -> Scores:
+def from_score_file(
+    file: Path, table: LabelTable, kind: ScoreKind, has_softmax: bool = False
+) -> Scores:
     """Join a file's scores to the labels."""
     read = read_scores(file, table.classes, kind)
+    if has_softmax and kind == "logits":
+        read = read._replace(logits=softmax_log_odds(read.logits))
     rows = match_photos(read.names, table.paths, file)
     used = set(rows.values())
     photos = [name for row, name in enumerate(read.names) if row not in used]
@@ -128,7 +132,8 @@ def assemble(
         return None
 
     has_outlines = split is not None and split in source.coco_files
-    return Case(
+    has_softmax = any(read.network and read.network.task == "multiclass" for read in scores)
+    case = Case(
         classes=table.classes,
         unscored=[column for column, name in enumerate(table.classes) if name not in classes],
         targets=kept.targets,
@@ -139,7 +144,10 @@ def assemble(
         train_targets=train.targets if train else None,
         outlines=partial(_outlines, source, str(split), kept.paths) if has_outlines else None,
         unmatched={kind: list(dict.fromkeys(names)) for kind, names in unmatched.items() if names},
+        units=kept.units,
+        task="multiclass" if has_softmax or source.single_label else "multilabel",
     )
+    return case.with_contexts(kept.context_names, kept.contexts, train.contexts if train else None)
 
 
 def _name(path: Path, source: LabelSource) -> str:

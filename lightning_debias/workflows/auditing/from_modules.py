@@ -1,6 +1,7 @@
 """Assemble an audit's case from any network and loader."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_debias.bias.labels import checked
 from lightning_debias.errors import InputError
-from lightning_debias.network.access import BatchKey, pick, pick_targets
+from lightning_debias.network.access import pick
 from lightning_debias.network.network import Network
 from lightning_debias.report.pictures import as_picture
+from lightning_debias.training.batches import Layout, has_indices, units_of
 from lightning_debias.workflows.auditing.case import Case, Scored, Viewer
 
 _NO_MAPS = "There are no maps, because the model gave no gradient:"
@@ -21,26 +23,31 @@ _NO_MAPS = "There are no maps, because the model gave no gradient:"
 def assemble(
     networks: list[Network],
     loader: Iterable[Any],
-    keys: tuple[BatchKey, BatchKey],
+    layout: Layout,
     feature_map: str | None,
 ) -> Case:
     """Score a loader in one pass. No image is kept: those that are shown are fetched again."""
     batches, fetch = _replayable(loader)
-    classes, labels, logits = networks[0].classes, [], []
+    classes, labels, logits, groups = networks[0].classes, [], [], []
     for batch in batches:
-        labels.append(pick_targets(batch, keys[1], len(classes)).cpu())
-        outputs = [output for network in networks for output in network.run([batch], keys[0])]
+        labels.append(layout.labels(batch, classes).values.cpu())
+        groups += layout.groups_in(batch)
+        if has_indices(batch, layout.targets, len(classes)):
+            networks = [replace(network, task="multiclass") for network in networks]
+        outputs = [output for network in networks for output in network.run([batch], layout.inputs)]
         logits.append([output.logits.cpu().double() for output in outputs])
     places = [(number, row) for number, batch in enumerate(labels) for row in range(len(batch))]
     if not places:
         raise InputError("The loader gave no images.")
-    results = [checked(torch.cat(parts), torch.cat(labels)) for parts in zip(*logits, strict=True)]
+    targets, contexts = torch.cat(labels).tensor_split([len(classes)], dim=1)
+    checked(contexts, contexts)
+    results = [checked(torch.cat(parts), targets) for parts in zip(*logits, strict=True)]
 
     notes = [] if fetch else ["A stream's images cannot be fetched again, so none is shown."]
 
     def image(row: int) -> Any:
         batch, place = places[row]
-        images = pick(fetch(batch), keys[0], "inputs") if fetch else None
+        images = pick(fetch(batch), layout.inputs, "inputs") if fetch else None
         return images[place] if isinstance(images, Tensor) else None
 
     def photo(row: int) -> Image.Image | None:
@@ -73,7 +80,9 @@ def assemble(
         photo=photo,
         source="a loader",
         notes=notes,
-    )
+        units=units_of(batches, groups),
+        task=networks[0].task,
+    ).with_contexts(layout.context_names, contexts)
 
 
 def _replayable(loader: Any) -> tuple[Iterable[Any], Callable[[int], Any] | None]:

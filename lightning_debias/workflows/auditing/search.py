@@ -10,7 +10,12 @@ from torch import Tensor
 
 from lightning_debias.bias import find_biased_pairs
 from lightning_debias.bias.counting import in_blocks
-from lightning_debias.bias.faults import context_shares, evidence_in_blocks, p_values
+from lightning_debias.bias.faults import (
+    context_shares,
+    evidence_in_blocks,
+    grouped_z_scores,
+    p_values,
+)
 from lightning_debias.bias.pairs import PairSource, index_pairs, named_pairs
 from lightning_debias.errors import InputError, check_at_least, check_fraction, some
 from lightning_debias.metrics.resampling import Figures, equal_recall_figures, pair_figures
@@ -86,7 +91,7 @@ def select(case: Case, options: AuditOptions) -> Selection:
     """Return the given pairs, or search each model's scores."""
     options.check_size(len(case.classes))
     if options.pairs is not None:
-        given = index_pairs(named_pairs(options.pairs), case.classes)
+        given = case.known.index(named_pairs(options.pairs))
         if lacking := [case.classes[biased] for biased, _ in given if biased in case.unscored]:
             raise InputError(f"There are no scores for {some(lacking)}, which the pairs need.")
         return Selection(given, [], dict.fromkeys(FAULTS, len(given)))
@@ -98,8 +103,9 @@ def select(case: Case, options: AuditOptions) -> Selection:
         chosen += [pair for pair in found[: options.k] if pair not in chosen]
         is_cut |= len(found) > options.k
     probabilities = case.models[0].logits.double().sigmoid()
+    classes = range(len(case.known.classes))
     suspects = find_biased_pairs(
-        probabilities, case.targets, options.k, options.min_cooccurrence, 1
+        probabilities, case.targets, options.k, options.min_cooccurrence, 1, candidates=classes
     )
     taken = {*case.unscored, *(biased for biased, _ in (*chosen, *others))}
     rest = [(p.biased, p.context) for p in suspects if p.bias > 1 and p.biased not in taken]
@@ -110,6 +116,19 @@ def select(case: Case, options: AuditOptions) -> Selection:
 def corrected(z_scores: Tensor, tests: Mapping[str, int], fault: str) -> Tensor:
     """Return p-values that allow for every test. Each fault has half of the risk."""
     return p_values(z_scores, len(FAULTS) * tests[fault])
+
+
+def by_units(case: Case, model: Scored, fault: str, pairs: Tensor, z_scores: Tensor) -> Tensor:
+    """Return (P, 2) pairs' z-scores, lowered where photos of one unit have been counted as many."""
+    if case.units is None:
+        return z_scores
+    z_scores, targets = z_scores.clone(), case.targets
+    for biased in pairs[:, 0].unique().tolist():
+        rows = pairs[:, 0] == biased
+        columns = model.logits[:, biased], targets[:, biased], targets[:, pairs[rows, 1]]
+        grouped = grouped_z_scores(*columns, case.units, fault).nan_to_num()
+        z_scores[rows] = z_scores[rows].minimum(grouped)
+    return z_scores
 
 
 def commonest_contexts(case: Case, options: AuditOptions) -> list[IndexPair]:
@@ -168,6 +187,7 @@ def _faulty(
     """Return up to k + 1 pairs with a fault, the costliest first, and the numbers of tests."""
     (suspects, tests), found = _suspects(case, model, trained, options), []
     for fault, rows in suspects.items():
+        rows[:, 2] = by_units(case, model, fault, rows[:, :2].long(), rows[:, 2])
         proven = rows[(corrected(rows[:, 2], tests, fault) <= SIGNIFICANCE) & (rows[:, 3] > 0)]
         proven = proven[proven[:, 3].argsort(descending=True, stable=True)]
         # A class's other contexts mostly come along with the costliest.

@@ -17,6 +17,7 @@ from lightning_debias.metrics.resampling import (
     mean_of,
     resample,
 )
+from lightning_debias.workflows.auditing.accuracy import measure_accuracy
 from lightning_debias.workflows.auditing.case import Case, Scored
 from lightning_debias.workflows.auditing.search import FAULTS, AuditOptions, IndexPair, gap, measure
 
@@ -36,27 +37,32 @@ class Resampled(NamedTuple):
     Attributes:
         by_pair: Each pair's.
         counts: The sizes of each pair's groups.
-        overall: mAP, if there are two models.
+        overall: mAP, if there are two models, and a single-label task's accuracies.
         options: The audit's.
+        groups: That task's accuracy for each class and context.
     """
 
     by_pair: list[Series]
     counts: list[dict[str, int]]
     overall: Series
     options: AuditOptions
+    groups: list[dict[str, Any]]
 
     @classmethod
     def of(
         cls, case: Case, model: Scored, pairs: list[IndexPair], options: AuditOptions
     ) -> "Resampled":
         """Measure the model. Every model gets the same resamples."""
-        sizes, overall = (len(case.targets), options.resamples), {}
+        overall, groups = (
+            measure_accuracy(case, model, options.resamples) if case.is_single_label else ({}, [])
+        )
+        sizes = (len(case.targets), options.resamples, 0, case.units)
         by_pair = resample([measure(case, model, pair) for pair in pairs], *sizes) if pairs else []
         if len(case.models) > 1:  # It takes longer than all the rest, and matters in a comparison.
             columns = zip(model.logits.T.numpy(), scored_targets(case).T.numpy(), strict=True)
             contests = [Contest(scores, labels == 1, labels == 0) for scores, labels in columns]
             overall["mAP"] = mean_of([drawn["AP"] for drawn in resample(contests, *sizes)])
-        return cls(by_pair, [group_sizes(case, pair) for pair in pairs], overall, options)
+        return cls(by_pair, [group_sizes(case, pair) for pair in pairs], overall, options, groups)
 
     def pair(self, row: int) -> Series:
         """Return one pair's figures."""

@@ -64,7 +64,10 @@ def judge(
 
 def _smallest_group(case: Case, pair: IndexPair, min_images: int) -> dict[str, Any] | None:
     """Describe a pair's smallest group, if it is too small to judge by."""
-    group, size = min(group_sizes(case, pair).items(), key=lambda item: item[1])
+    sizes, units = group_sizes(case, pair), case.units
+    if units is not None:  # A patient's photos count as one.
+        sizes = {name: len(units[m].unique()) for name, m in case.groups(pair)._asdict().items()}
+    group, size = min(sizes.items(), key=lambda item: item[1])
     names = {"biased": case.classes[pair[0]], "context": case.classes[pair[1]]}
     return {**names, "group": group, "images": size} if size < min_images else None
 

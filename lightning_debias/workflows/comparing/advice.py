@@ -19,6 +19,13 @@ from lightning_debias.workflows.comparing.setting import Setting, as_stored
 from lightning_debias.workflows.comparing.summary import Seeds, differences
 
 _CHANCE = 0.05
+_WORDS = {
+    "exclusive_mAP": "exclusive mAP",
+    "cooccur_mAP": "co-occur mAP",
+    "mAP": "mAP",
+    "worst_group_accuracy": "worst-group accuracy",
+    "accuracy": "accuracy",
+}
 
 
 def recommend(rows: Mapping[str, Seeds], max_loss: float) -> dict[str, Any]:
@@ -26,6 +33,7 @@ def recommend(rows: Mapping[str, Seeds], max_loss: float) -> dict[str, Any]:
 
     It is the row with the largest proven gain in exclusive mAP among those that lose at most
     ``max_loss`` of the other two figures. Without pairs, it is that with the largest in mAP.
+    A single-label task seeks worst-group accuracy, and limits the loss of accuracy.
     """
     gaps = {name: differences(seeds, rows.get(PLAIN, {})) for name, seeds in rows.items()}
     gaps = {name: gap for name, gap in gaps.items() if gap and name != PLAIN}
@@ -37,7 +45,8 @@ def recommend(rows: Mapping[str, Seeds], max_loss: float) -> dict[str, Any]:
         if math.isnan(first.get("exclusive_mAP", {}).get("mean", math.nan))
         else "exclusive_mAP"
     )
-    title = "mAP" if goal == "mAP" else "exclusive mAP"
+    goal = "worst_group_accuracy" if "worst_group_accuracy" in first else goal
+    title = _WORDS[goal]
     # Of many methods, one would otherwise look better by chance.
     proven = {name: gap for name, gap in gaps.items() if gap[goal]["p"] < _CHANCE / len(gaps)}
     gains = {name: gap[goal]["mean"] for name, gap in proven.items() if gap[goal]["mean"] > 0}
@@ -55,8 +64,10 @@ def recommend(rows: Mapping[str, Seeds], max_loss: float) -> dict[str, Any]:
     gain = f"gains {100 * gains[best]:.1f} points of {title} (95% interval {low:.1f} to {high:.1f})"
     changes = [
         f"{100 * gap['mean']:+.1f} in {words}"
-        for name, words in (("cooccur_mAP", "co-occur mAP"), ("mAP", "mAP"))
-        if goal != "mAP" and not math.isnan((gap := gaps[best][name])["mean"])
+        for name, words in _WORDS.items()
+        if name != goal != "mAP"
+        and name in gaps[best]
+        and not math.isnan((gap := gaps[best][name])["mean"])
     ]
     gain += f", with {' and '.join(changes)}" if changes else ""
     if not affordable:

@@ -8,18 +8,25 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from lightning_debias.bias.contexts import group_sizes
 from lightning_debias.bias.groups import Groups, pair_groups
-from lightning_debias.bias.pairs import index_pairs
+from lightning_debias.bias.pairs import among_classes
 from lightning_debias.errors import InputError
 from lightning_debias.files.writing import write_text
 from lightning_debias.metrics import pair_similarity, score_pairs, summarise
+from lightning_debias.metrics.accuracy import ACCURACIES, accuracy_figures
 from lightning_debias.metrics.leaning import Leaning, rates_at_equal_recall
-from lightning_debias.metrics.resampling import Contest, mean_of, resample
+from lightning_debias.metrics.resampling import Array, Contest, mean_of, resample
 from lightning_debias.recipes.resuming import digest
-from lightning_debias.report.comparison_table import PLAIN, TITLES
+from lightning_debias.report.comparison_table import PLAIN, SINGLE_LABEL_FIGURES, TITLES
 from lightning_debias.workflows.comparing.plan import Row
 from lightning_debias.workflows.comparing.runs import Runs, file_name
-from lightning_debias.workflows.comparing.scoring import Scores, refits_of, scores_of
+from lightning_debias.workflows.comparing.scoring import (
+    Scores,
+    group_refits_of,
+    refits_of,
+    scores_of,
+)
 from lightning_debias.workflows.comparing.setting import Setting, as_stored
 from lightning_debias.workflows.comparing.tuning import Tuned, Variants, tune_knob, tune_refit
 
@@ -34,7 +41,12 @@ class Entries:
         self._folder, self._setting, self._runs = folder, setting, runs
         self._photos = digest(setting.table.select(setting.is_reported))
         self._tuning = digest(setting.table)
-        self._targets = setting.table.targets[setting.is_reported]
+        reported = setting.table.select(setting.is_reported)
+        self._targets, self._known, self._units = (
+            reported.targets,
+            reported.all_contexts,
+            reported.units,
+        )
 
     def finished(self, row: Row) -> dict[int, Entry]:
         """Return a row's entries by seed, without any that other settings made."""
@@ -47,7 +59,7 @@ class Entries:
         """Whether an entry is missing, or lacks figures that its runs' kept logits can give."""
         if (entry := self.finished(row).get(seed)) is None:
             return True
-        lacks = TITLES.keys() - entry["figures"].keys()
+        lacks = TITLES.keys() - entry["figures"].keys() - ACCURACIES.keys()
         return bool(lacks) and not row.refit and self._runs.are_kept(row, seed)
 
     def make(self, row: Row, seed: int) -> Entry:
@@ -77,17 +89,21 @@ class Entries:
         return as_stored(self._runs.identity(row, seed) | parts)
 
     def _index(self) -> list[tuple[int, int]]:
-        return index_pairs(self._runs.known_pairs() or [], self._setting.table.classes)
+        return self._known.index(self._runs.known_pairs() or [])
 
     def _tuned(self, row: Row, seed: int) -> tuple[Tuned, Tensor | None]:
         setting, runs = self._setting, self._runs
-        if (row.knob or row.refit) and row.name != PLAIN and not runs.pairs(seed):
+        is_single = setting.task == "multiclass"
+        if (row.knob or row.refit) and row.name != PLAIN and not (runs.pairs(seed) or is_single):
             raise InputError("A knob or a refit needs pairs. Give --pairs.")
         if row.knob:
             plain = self._variants(setting.plan.methods[PLAIN], seed)
             variants = plain if row.name == PLAIN else self._variants(row, seed)
             return tune_knob(variants, plain, setting, self._index()), None
         checkpoint = runs.finished(row, {}, seed)
+        if row.refit and is_single:
+            logits, chosen = group_refits_of(checkpoint, setting, runs.pairs(seed))
+            return Tuned(Scores.of(logits), chosen, {}), None
         if row.refit:
             candidates = refits_of(checkpoint, setting, self._index(), row.refit)
             return tune_refit(candidates, setting.folds, row.refit), None
@@ -104,31 +120,50 @@ class Entries:
         if pairs:
             others, by_group = self._setting.non_biased, scores.by_group
             figures |= score_pairs(
-                scores.logits, self._targets, pairs, classes, others, by_group
+                scores.logits, self._targets, pairs, classes, others, by_group, self._known
             ).flat()
             biased = [figures[f"AP/{name}"] for name in dict(pairs)]
             figures["biased_mAP"] = biased[0].new_tensor(biased).nanmean()
-            by_pair = rates_at_equal_recall(scores.logits, self._targets, self._index())
+            by_pair = rates_at_equal_recall(
+                self._known.padded(scores.logits), self._known.values, self._index()
+            )
             rates = Groups(*(rate.nanmean() for rate in by_pair))
             figures |= Leaning.of(rates)._asdict() | {"false_alarm_at_80": rates.context_only}
             if weight is not None:
-                figures["pair_similarity"] = pair_similarity(weight, self._index()).mean()
+                figures["pair_similarity"] = pair_similarity(
+                    weight, among_classes(self._index(), len(classes))
+                ).mean()
         defined = {k: float(v) if v.isfinite() else np.nan for k, v in figures.items()}
+        if self._setting.task == "multiclass":
+            drawn = self._accuracies(scores, 0)
+            defined |= {name: float(drawn[name][0]) for name in ACCURACIES}
         return dict.fromkeys(TITLES, np.nan) | defined
 
+    def _accuracies(self, scores: Scores, resamples: int) -> dict[str, Array]:
+        train, situations = self._setting.data.table("train"), self._known.situations()[1]
+        sizes = group_sizes(train.targets, train.all_contexts.situations()[1])
+        measure = accuracy_figures(scores.logits, self._targets, situations, sizes)
+        return resample([measure], len(situations), resamples, units=self._units)[0]
+
     def _resampled(self, scores: Scores) -> dict[str, list[float]]:
-        """Return the three main figures on resampled photos. All entries draw the same ones."""
+        """Return the main figures on resampled photos. All entries draw the same ones."""
+        if self._setting.task == "multiclass":
+            series = self._accuracies(scores, RESAMPLES)
+            return {name: series[name].round(6).tolist() for name in SINGLE_LABEL_FIGURES}
         labels, index = self._targets.numpy(), self._index()
         by_class = zip(scores.logits.numpy().T, labels.T, strict=True)
         contests = {"mAP": [Contest(values, truth == 1, truth == 0) for values, truth in by_class]}
-        groups = pair_groups(self._targets, index)
+        groups = pair_groups(self._known.values, index)
         for name in ("exclusive", "cooccur") if index else ():
             logits, members = getattr(scores, name).numpy(), getattr(groups, name).numpy()
             contests[f"{name}_mAP"] = [
                 Contest(logits[:, b], members[:, pair], labels[:, b] == 0)
                 for pair, (b, _) in enumerate(index)
             ]
-        drawn = {name: resample(c, len(labels), RESAMPLES) for name, c in contests.items()}
+        drawn = {
+            name: resample(c, len(labels), RESAMPLES, units=self._units)
+            for name, c in contests.items()
+        }
         return {
             name: mean_of([part["AP"] for part in parts]).round(6).tolist()
             for name, parts in drawn.items()

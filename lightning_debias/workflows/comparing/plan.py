@@ -9,6 +9,7 @@ from typing import Any
 from lightning_debias.data import MultiLabelDataModule, ReadOptions
 from lightning_debias.errors import InputError, suggest
 from lightning_debias.files.examples import locate_example
+from lightning_debias.metrics.accuracy import ACCURACIES
 from lightning_debias.recipes.layers import Layer, by_name, read_layer
 from lightning_debias.report.comparison_table import MAIN_FIGURES, PLAIN, TITLES
 from lightning_debias.workflows.refitting import RefitOptions
@@ -64,7 +65,13 @@ class Plan:
     methods: dict[str, Row]
     seeds: list[int] = field(default_factory=lambda: [0, 1, 2])
     max_loss: float = 0.01
-    figures: Sequence[str] = (*MAIN_FIGURES, "false_alarm", "recall_lost", "false_alarm_ratio")
+    figures: Sequence[str] = (
+        *ACCURACIES,
+        *MAIN_FIGURES,
+        "false_alarm",
+        "recall_lost",
+        "false_alarm_ratio",
+    )
     test_data: dict[str, Any] = field(default_factory=dict)
     title: str = "Comparison of methods"
     source: str = ""

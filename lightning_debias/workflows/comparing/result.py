@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_debias.bias.groups import pair_groups
-from lightning_debias.bias.pairs import index_pairs
 from lightning_debias.errors import some
 from lightning_debias.files.outputs import Outputs
 from lightning_debias.files.writing import with_nulls, write_csv, write_text
@@ -69,8 +67,8 @@ class Comparison:
             }
             for name, seeds in rows.items()
         }
-        targets = setting.table.targets[setting.is_reported]
-        counts = pair_groups(targets, index_pairs(pairs, setting.table.classes)).counts()
+        reported = setting.table.select(setting.is_reported)
+        counts = reported.all_contexts.groups(pairs).counts()
         figures = [f for f in plan.figures if any(row[f] == row[f] for row in methods.values())]
         advice, config = recommend(rows, plan.max_loss), ""
         if name := advice["method"]:
@@ -88,7 +86,8 @@ class Comparison:
             "figures": figures,
             "source": str(plan.source),
             "split": setting.test_data.split_of("test"),
-            "images": len(targets),
+            "images": len(reported),
+            "task": setting.task,
             "tuning": {0: None, 1: "val", 2: "cross-fit"}[len(setting.folds)],
             "max_loss": plan.max_loss,
             "resamples": RESAMPLES,

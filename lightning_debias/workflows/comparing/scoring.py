@@ -6,18 +6,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightning_debias.bias.pairs import Pair
 from lightning_debias.checkpoints.checkpoint import Checkpoint
 from lightning_debias.data import MultiLabelDataModule
 from lightning_debias.files.tensors import read_tensors, write_tensors
 from lightning_debias.metrics.context import ByContext
 from lightning_debias.network.heads import SplitBiasedHead
-from lightning_debias.network.network import Network
+from lightning_debias.network.network import Network, softmax_log_odds
 from lightning_debias.recipes.resuming import digest
 from lightning_debias.workflows.comparing.setting import Setting
 from lightning_debias.workflows.opening import data_of, open_network
 from lightning_debias.workflows.refitting import RefitOptions
 from lightning_debias.workflows.refitting.in_place import checked_origin, read_starts
+from lightning_debias.workflows.refitting.rewinding import Start
 from lightning_debias.workflows.refitting.selection import Candidates
+from lightning_debias.workflows.refitting.softmax import GroupRefitter
 
 
 class Scores(NamedTuple):
@@ -73,10 +76,30 @@ def refits_of(
     checkpoint: Path, setting: Setting, pairs: list[tuple[int, int]], options: RefitOptions
 ) -> Candidates:
     """Return a run's refits: fitted on its training photos, and applied to ``setting.table``."""
+    return Candidates(*_starts(checkpoint, setting, options), pairs)
+
+
+def group_refits_of(
+    checkpoint: Path, setting: Setting, pairs: list[Pair]
+) -> tuple[Tensor, list[str]]:
+    """Return a softmax's log odds after the refit that each fold chooses, and those choices."""
+    network, ((seen, held, *_),) = _starts(checkpoint, setting, RefitOptions())
+    assert network.head is not None
+    refitter = GroupRefitter(network.head, network.classes, setting.table.context_names, pairs)
+    logits, chosen = held.logits.clone(), []
+    for choosing, scored in setting.folds:
+        fit, rows, _ = refitter.choose(seen, held.select(choosing))
+        logits[scored] = refitter.logits(held.select(scored), rows)
+        chosen.append(fit.describe() if fit else "no change")
+    return softmax_log_odds(logits), chosen
+
+
+def _starts(
+    checkpoint: Path, setting: Setting, options: RefitOptions
+) -> tuple[Network, list[Start]]:
     network, data = _open(checkpoint, setting)
     train, held = (data.table_dataloader(table) for table in (data.table("train"), setting.table))
-    starts = read_starts(network, train, held, checked_origin(network, options))
-    return Candidates(network, starts, pairs)
+    return network, read_starts(network, train, held, checked_origin(network, options))
 
 
 def _open(path: Path, setting: Setting) -> tuple[Network, MultiLabelDataModule]:

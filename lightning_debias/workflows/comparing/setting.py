@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, Timer
 from torch import Tensor, nn
 
+from lightning_debias.bias.labels import Task
 from lightning_debias.bias.pairs import Pair, PairSource, index_pairs, named_pairs
 from lightning_debias.callbacks import BiasDiscovery, BiasMonitor
 from lightning_debias.checkpoints.specs import import_class
@@ -34,6 +35,7 @@ class Setting:
         blank: A recipe with no settings yet, for the model's class.
         recipe: The plain run's.
         data: Its DataModule.
+        task: Its task.
         access: Those of its arguments that say how this job reaches the photos.
         device: Where to score.
         pairs: The pairs, or None if the first stage is to discover them.
@@ -63,14 +65,16 @@ class Setting:
         data = recipe["data"]
         if pairs is not None and data["skew"]:  # An experiment skews the pairs that it scores.
             data["skew"]["pairs"] = self.flags["data.skew.pairs"] = named_pairs(pairs)
+        data |= {"single_label": True} if recipe["model.task"] == "multiclass" else {}
         self.data = MultiLabelDataModule(**data)
+        self.task: Task = recipe["model.task"] or self.data.task
         self.access = {name: data[name] for name in ACCESS}
         self.device = "cpu" if recipe["trainer.accelerator"] == "cpu" else None
         monitor, discovery = recipe.callback(BiasMonitor) or {}, recipe.callback(BiasDiscovery)
         self.non_biased = monitor.get("non_biased")
         pairs = pairs or recipe["pairs"] or monitor.get("pairs")
         self.pairs: list[Pair] | None = named_pairs(pairs) if pairs else self.data.skew_pairs
-        index_pairs(self.pairs, self.data.classes)
+        index_pairs(self.pairs, self.data.classes, self.data.context_names)
         starts = [stage["start_epoch"] for stage in recipe["model.stages"] or []]
         self.first_stage: int = max(starts, default=0)
         self.held_back: dict[str, Any] | None = None
@@ -96,6 +100,8 @@ class Setting:
     def check(self, row: Row) -> None:
         """Raise now for a mistake in a row's settings, rather than hours from now."""
         try:
+            if row.refit:
+                row.refit.check_task(self.task)
             for variant in row.variants.values():
                 _check_row(row, self.row_recipe(row, variant), self.recipe)
         except InputError as error:
@@ -118,6 +124,8 @@ class Setting:
         if test_data:
             fresh = {"classes": self.data.classes, "batch_size": settings["batch_size"]}
             self.test_data = MultiLabelDataModule(**fresh | test_data)
+            if self.test_data.context_names != self.data.context_names:
+                raise InputError(f"test_data needs the same contexts: {self.data.context_names}.")
         self.test_data.setup("test")
         self.table, tuning = self.test_data.table("test"), self.data.table("val")
         self._reported = set(self.table.paths)

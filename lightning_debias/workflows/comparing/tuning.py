@@ -7,8 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_debias.bias.contexts import Contexts
 from lightning_debias.bias.groups import IndexPairs
-from lightning_debias.metrics import average_precision, context_average_precision
+from lightning_debias.metrics import (
+    average_precision,
+    context_average_precision,
+    worst_group_accuracy,
+)
 from lightning_debias.workflows.comparing.scoring import Scores
 from lightning_debias.workflows.comparing.setting import Setting
 from lightning_debias.workflows.refitting.choice import RefitOptions
@@ -32,18 +37,23 @@ def tune_knob(variants: Variants, plain: Variants, setting: Setting, pairs: Inde
     """Choose among a row's variants, given the plain model's.
 
     The plain model takes the most mAP. Another takes the most exclusive mAP within ``max_loss``
-    of that model's co-occur mAP, or else the least loss.
+    of that model's co-occur mAP, or else the least loss. Under a softmax, each takes the best
+    worst group.
     """
     pooled, chosen = Scores(*(part.clone() for part in next(iter(variants.values())))), []
     max_loss = setting.plan.max_loss
     for choosing, scored in setting.folds:
-        targets = setting.table.targets[choosing]
-        by_class = {k: average_precision(v.logits[choosing], targets) for k, v in plain.items()}
-        overall = {name: float(values.nanmean()) for name, values in by_class.items()}
-        best = max(overall, key=overall.__getitem__)
-        if variants is not plain:
-            floor = _figures(plain[best].select(choosing), targets, pairs)[1] - max_loss
-            tried = {k: _figures(v.select(choosing), targets, pairs) for k, v in variants.items()}
+        known, is_single = setting.table.select(choosing).all_contexts, setting.task == "multiclass"
+        overall = {
+            name: worst_group_accuracy(v.logits[choosing], known.targets, known.situations()[1])
+            if is_single
+            else average_precision(v.logits[choosing], known.targets).nanmean()
+            for name, v in (variants if is_single else plain).items()
+        }
+        best = max(overall, key=lambda name: float(overall[name]))
+        if variants is not plain and not is_single:
+            floor = _figures(plain[best].select(choosing), known, pairs)[1] - max_loss
+            tried = {k: _figures(v.select(choosing), known, pairs) for k, v in variants.items()}
             merit = {name: (min(cooccur, floor), alone) for name, (alone, cooccur) in tried.items()}
             best = max(merit, key=merit.__getitem__)
         chosen.append(best)
@@ -70,8 +80,10 @@ def tune_refit(candidates: Candidates, folds: Folds, options: RefitOptions) -> T
     return Tuned(curve[names[options.max_cooccur_loss]], chosen, curve)
 
 
-def _figures(scores: Scores, targets: Tensor, pairs: IndexPairs) -> list[float]:
+def _figures(scores: Scores, known: Contexts, pairs: IndexPairs) -> list[float]:
     """Return exclusive and co-occur mAP, with 0 for one that these photos leave undefined."""
-    exclusive = context_average_precision(scores.exclusive, targets, pairs).exclusive
-    cooccur = context_average_precision(scores.cooccur, targets, pairs).cooccur
+    exclusive = context_average_precision(
+        known.padded(scores.exclusive), known.values, pairs
+    ).exclusive
+    cooccur = context_average_precision(known.padded(scores.cooccur), known.values, pairs).cooccur
     return torch.stack([exclusive.nanmean(), cooccur.nanmean()]).nan_to_num().tolist()

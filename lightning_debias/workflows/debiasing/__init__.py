@@ -5,14 +5,15 @@ import warnings
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
+from lightning_debias.bias.labels import Task
 from lightning_debias.bias.pairs import PairSource, index_pairs, named_pairs
 from lightning_debias.data import MultiLabelDataModule
 from lightning_debias.data.boxes import Boxes
-from lightning_debias.errors import InputError, check_at_least
+from lightning_debias.errors import InputError, check_at_least, check_choice
 from lightning_debias.files.outputs import RECEIPTS, Outputs
 from lightning_debias.network.heads import LinearHead, LocalHead
 from lightning_debias.network.loaders import ModelOptions
@@ -23,7 +24,7 @@ from lightning_debias.training.loading import checkpoint_of
 from lightning_debias.workflows.auditing import Audit, AuditOptions
 from lightning_debias.workflows.auditing.from_files import from_model
 from lightning_debias.workflows.auditing.result import FILES
-from lightning_debias.workflows.debiasing.candidates import HEADS, SHARPNESS, Contest
+from lightning_debias.workflows.debiasing.candidates import SHARPNESS, Contest
 from lightning_debias.workflows.debiasing.photos import plan_photos
 from lightning_debias.workflows.debiasing.proof import before_and_after
 from lightning_debias.workflows.debiasing.ranks import run_contest
@@ -46,6 +47,7 @@ def debias(
     backbone: str = BACKBONE,
     pretrained: bool | str = True,
     backbone_args: dict[str, Any] | None = None,
+    task: Task | None = None,
     data: Mapping[str, Any] | None = None,
     boxes: bool = True,
     seed: int = 0,
@@ -67,6 +69,7 @@ def debias(
         backbone: A timm model name.
         pretrained: Whether to download its weights, or a local file that holds them.
         backbone_args: Further arguments for timm.create_model.
+        task: "multiclass" for one label a photo. By default "multilabel", but for class folders.
         data: Settings of the DataModule. image_size is 448 on a GPU and 224 on a CPU, unless given.
         boxes: Whether to learn from the labels' boxes, if they have any.
         seed: Seeds the training.
@@ -87,6 +90,9 @@ def debias(
     if unusable := sorted(settings.keys() & {"augment", "resize"}):
         raise InputError(f"debias reads each photo once and whole, so it takes no {unusable[0]}.")
     check_at_least("max_patches_gb", max_patches_gb, 0)
+    if task is not None:
+        check_choice("task", task, get_args(Task))
+        settings["single_label"] = task == "multiclass"
     check_at_least("seed", seed, 0)
     chosen, count = _devices(device, devices)
     if not settings.get("image_size"):
@@ -98,7 +104,7 @@ def debias(
     trained_with = rival.checkpoint.data_settings if rival and rival.checkpoint else {}
     module, plan = plan_photos(Path(root).expanduser(), settings, trained_with)
     given = named_pairs(pairs) if pairs is not None else module.skew_pairs
-    index_pairs(given, module.classes)
+    index_pairs(given, module.classes, module.context_names)
     loading = (module.batch_size, default_workers(module.num_workers))
     earlier = (
         from_model(Path(ckpt_path), rival, plan.table.select(plan.reported))
@@ -113,18 +119,23 @@ def debias(
     parent = Path(keep_patches).expanduser() if keep_patches else out / RECEIPTS / "patches"
     store = FeatureStore(model.as_network(), plan.table, parent, *loading)
     store.reserve(plan.used, max_patches_gb)
-    found = module.training_boxes() if boxes else None
+    found = module.training_boxes() if boxes and module.task == "multilabel" else None
     if found:
         announce("The labels have boxes, so the local head also learns where each class is.")
     contest = Contest(
-        plan, store, Boxes(plan.table, found) if found else None, epochs_for(len(plan.train)), seed
+        plan,
+        store,
+        Boxes(plan.table, found) if found else None,
+        epochs_for(len(plan.train)),
+        seed,
+        module.task,
     )
     outcome = run_contest(contest, chosen, count)
 
     result = before_and_after(
         contest, outcome, module, model.as_network(), earlier, AuditOptions(pairs=given or None)
     )
-    if not HEADS[outcome.winner.place].is_local:
+    if not contest.heads[outcome.winner.place].is_local:
         local, model = model, build(LinearHead, False)
         model.backbone, model.started_from = local.backbone, local.started_from
     model.head.load_state_dict(outcome.winner.rows._asdict())
@@ -165,6 +176,7 @@ def _model(
             image_size=data.image_size,
             backbone_args=args,
             frozen_stages=-1,
+            task=data.task,
         )
     model.use_data(data.classes, data.preprocessing_choices)
     return model.eval()

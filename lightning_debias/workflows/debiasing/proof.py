@@ -15,7 +15,7 @@ from lightning_debias.runtime.notes import announce, collecting
 from lightning_debias.workflows.auditing import Audit, AuditOptions
 from lightning_debias.workflows.auditing.case import Candidate, Case
 from lightning_debias.workflows.auditing.from_files import Scores, assemble
-from lightning_debias.workflows.debiasing.candidates import HEADS, Contest, Outcome
+from lightning_debias.workflows.debiasing.candidates import Contest, Outcome
 
 
 def before_and_after(
@@ -38,7 +38,8 @@ def before_and_after(
     """
     plan, (scores, probe, winner) = contest.plan, outcome
     table, rows = plan.table.select(plan.reported), {n: n for n in range(len(plan.reported))}
-    is_local = HEADS[winner.place].is_local
+    heads = contest.heads
+    is_local = heads[winner.place].is_local
     before = rival or Scores(Path("linear probe"), rows, table.classes, probe.logits, ([], []))
     shown = network if is_local else None
     after = Scores(Path("model.ckpt"), rows, table.classes, winner.logits, ([], []), shown)
@@ -54,21 +55,27 @@ def before_and_after(
             announce(f"If {rival.file.name} trained on these photos, that flatters its figures.")
     earlier, later = case.models
     later = replace(later, viewer=later.viewer and replace(later.viewer, maps=maps))
-    tried = [probe.place, *(place for place, head in enumerate(HEADS) if head.is_local)]
+    tried = [probe.place, *(place for place, head in enumerate(heads) if head.is_local)]
+    tried += [winner.place] * (winner.place not in tried)
     case = replace(
         case,
         models=[earlier, later],
         notes=list(notes),
-        train_targets=plan.table.targets[plan.train],
+        train_targets=plan.table.all_contexts.values[plan.train],
         opening=_reasons(contest, outcome, case, has_rival=rival is not None),
         candidates=[
-            Candidate(HEADS[place].name, {"Held-out mAP": scores[place]}, place == winner.place)
+            Candidate(
+                heads[place].name,
+                {f"Held-out {contest.figure}": scores[place]},
+                place == winner.place,
+            )
             for place in tried
         ],
     )
     audit = Audit.of(case, options, Origin())
     gains = audit.metrics["after"]["differences"]["intervals"]
-    if not any((gains[figure][0] or 0) > 0 for figure in ("mAP", "exclusive_mAP")):
+    aims = gains.keys() & {"mAP", "exclusive_mAP", "accuracy", "worst_group_accuracy"}
+    if not any((gains[figure][0] or 0) > 0 for figure in aims):
         keep = "Keep that model." if rival else "model.ckpt is still the best that was tried."
         audit.metrics["opening"].insert(0, f"Nothing is shown to beat {earlier.name}. {keep}")
     return audit
@@ -77,7 +84,8 @@ def before_and_after(
 def _reasons(contest: Contest, outcome: Outcome, case: Case, has_rival: bool) -> list[str]:
     plan, (scores, probe, winner) = contest.plan, outcome
     judges = sum(len(judged) for _, judged in plan.folds)
-    if HEADS[winner.place].is_local:
+    heads = contest.heads
+    if heads[winner.place].is_local:
         victor, other = (
             f"The local head{', taught with boxes,' * bool(contest.boxes)}",
             "linear probe",
@@ -85,7 +93,9 @@ def _reasons(contest: Contest, outcome: Outcome, case: Case, has_rival: bool) ->
         runner_up = scores[probe.place]
     else:
         victor, other = "The linear probe", "local head"
-        runner_up = max(score for score, head in zip(scores, HEADS, strict=True) if head.is_local)
+        runner_up = max(score for score, head in zip(scores, heads, strict=True) if head.is_local)
+    victor += " with the context offset" * heads[winner.place].has_offset
+    other = f"plain {other}" if contest.evens_groups and other == "linear probe" else other
     before = case.models[0].name if has_rival else "a tuned linear probe on the same backbone"
     fairness = (
         "There is no test split, so each third of the photos is scored by heads that the other "
@@ -94,7 +104,7 @@ def _reasons(contest: Contest, outcome: Outcome, case: Case, has_rival: bool) ->
         else "The photos of this report took no part in training or in that choice."
     )
     return [
-        f"{victor} won: its mAP was {100 * scores[winner.place]:.1f}, against "
+        f"{victor} won: its {contest.figure} was {100 * scores[winner.place]:.1f}, against "
         f"{100 * runner_up:.1f} for the best {other}, on {judges:,} held-out training photos.",
         f"Before is {before}. {fairness}",
     ]

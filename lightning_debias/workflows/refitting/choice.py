@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_debias.bias.labels import Task
 from lightning_debias.errors import InputError, check_choice, check_fraction
 from lightning_debias.metrics.resampling import Array, interval, mean_of, pair_figures, resample
 from lightning_debias.workflows.refitting.rows import SETTINGS
 
-Goal = Literal["exclusive_AP", "false_alarm"]
+Goal = Literal["exclusive_AP", "false_alarm", "worst_group_accuracy"]
 _LEAST_GAIN = 0.01  # As a share of the figure. A smaller one is not worth a new model.
 _FIGURES = ("exclusive_AP", "cooccur_AP", "false_alarm")
 
@@ -25,6 +26,7 @@ class RefitOptions:
 
     Args:
         goal: The most "exclusive_AP", or the lowest rate of "false_alarm" on context-only images.
+            For a softmax it is the most "worst_group_accuracy".
         max_cooccur_loss: How much co-occur mAP may be lost for it, as a fraction.
         rewind: First try moving the backbone back towards the weights that it started from, with
             every class's row fitted afresh. It takes three passes. Give those weights' file in
@@ -46,6 +48,16 @@ class RefitOptions:
         """Raise if ``rewind`` names a file that is not there."""
         if isinstance(self.rewind, str) and not Path(self.rewind).expanduser().is_file():
             raise InputError(f"rewind names {self.rewind}, which does not exist.")
+
+    def check_task(self, task: Task) -> None:
+        """Raise for what cannot be done in a task."""
+        if task == "multilabel" and self.goal == "worst_group_accuracy":
+            raise InputError("The goal worst_group_accuracy is for a multiclass task's softmax.")
+        if task == "multiclass" and (self.rewind or self.goal == "false_alarm"):
+            option = "rewind" if self.rewind else "The goal false_alarm"
+            raise InputError(
+                f"{option} is for a sigmoid on each class, but the model has a softmax."
+            )
 
     @property
     def sign(self) -> int:
@@ -76,6 +88,7 @@ def choose(
     options: RefitOptions,
     given: Tensor,
     logits_of: Callable[[int | None], Tensor],
+    units: Tensor | None = None,
 ) -> Choice:
     """Return the best setting within the limit, if a paired bootstrap shows that it helps.
 
@@ -83,7 +96,7 @@ def choose(
     from before any rewind. The limit counts from the better of these last two.
     """
     figures, sign, goal = (
-        partial(_pair_means, targets, pairs, thresholds),
+        partial(_pair_means, targets, pairs, thresholds, units=units),
         options.sign,
         options.goal,
     )
@@ -131,10 +144,11 @@ def _pair_means(
     thresholds: Sequence[float],
     logits: Tensor,
     resamples: int = 0,
+    units: Tensor | None = None,
 ) -> dict[str, Array]:
     labels, cuts = targets.numpy(), torch.tensor(thresholds, dtype=torch.float64).logit().tolist()
     measures = [
         pair_figures(logits[:, b].numpy(), labels[:, b], labels[:, c], cuts[b]) for b, c in pairs
     ]
-    by_pair = resample(measures, len(labels), resamples)
+    by_pair = resample(measures, len(labels), resamples, units=units)
     return {name: mean_of([pair[name] for pair in by_pair]) for name in _FIGURES}

@@ -9,9 +9,9 @@ from torch import Tensor
 from lightning_debias.bias.labels import checked
 from lightning_debias.data.row_file import RowFile
 from lightning_debias.errors import InputError
-from lightning_debias.network.access import BatchKey, pick_targets
 from lightning_debias.network.heads import LocalHead
 from lightning_debias.network.network import Network
+from lightning_debias.training.batches import Layout, has_indices, units_of
 
 
 class Features(NamedTuple):
@@ -20,28 +20,48 @@ class Features(NamedTuple):
     Attributes:
         values: The classifier's (N, D) input, or for a local head the images' rows in ``patches``.
         logits: Its (N, M) output.
-        targets: The labels.
+        targets: The (N, M + K) labels of the classes, and then of the other contexts.
         patches: A local head's input, which is too large for memory.
+        units: The numbers of the images' patients or videos, if those are known.
+        has_indices: Whether the loader gave each image's one class as a number.
     """
 
     values: Tensor
     logits: Tensor
     targets: Tensor
     patches: RowFile | None = None
+    units: Tensor | None = None
+    has_indices: bool = False
+
+    @property
+    def labels(self) -> Tensor:
+        """The (N, M) labels of the classes alone."""
+        return self.targets[:, : self.logits.shape[1]]
 
     def select(self, rows: Tensor) -> "Features":
         """Return some of the images."""
-        return Features(self.values[rows], self.logits[rows], self.targets[rows], self.patches)
+        units = None if self.units is None else self.units[rows]
+        return Features(
+            self.values[rows],
+            self.logits[rows],
+            self.targets[rows],
+            self.patches,
+            units,
+            self.has_indices,
+        )
 
 
 def read_features(
-    network: Network, loader: Iterable[Any], keys: tuple[BatchKey, BatchKey] = (0, 1)
+    network: Network, loader: Iterable[Any], layout: Layout | None = None
 ) -> Features:
     """Return what a network's last layer is given, and returns, for each of a loader's images."""
-    parts, patches, count = [], None, 0
-    outputs = network.run(loader, keys[0], at_head=True, title="Reading the features")
+    parts, patches, count, groups = [], None, 0, []
+    layout = layout or Layout.of(loader)
+    outputs = network.run(loader, layout.inputs, at_head=True, title="Reading the features")
     for batch, logits, given in outputs:
-        logits, labels = checked(logits, pick_targets(batch, keys[1], len(network.classes)))
+        known = layout.labels(batch, network.classes)
+        labels = checked(known.padded(logits), known.values)[1]
+        groups += layout.groups_in(batch)
         # Copies, because a view such as a class token would keep its whole map alive.
         kept = [x.to("cpu", torch.float32, copy=True) for x in (given[0], logits, labels)]
         if isinstance(network.head, LocalHead):
@@ -53,4 +73,7 @@ def read_features(
     if not parts:
         raise InputError("The loader gave no images.")
     values, logits, labels = map(torch.cat, zip(*parts, strict=True))
-    return Features(values, logits, labels.to(torch.int8), patches)
+    is_single = has_indices(batch, layout.targets, len(network.classes))
+    return Features(
+        values, logits, labels.to(torch.int8), patches, units_of(loader, groups), is_single
+    )

@@ -1,6 +1,7 @@
 """Refit a network that is in memory."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -14,11 +15,17 @@ from lightning_debias.network.access import BatchKey
 from lightning_debias.network.heads import LocalHead
 from lightning_debias.network.network import Network
 from lightning_debias.runtime.modes import left_as_found
+from lightning_debias.training.batches import Layout
 from lightning_debias.workflows.auditing.case import Case, Scored
 from lightning_debias.workflows.auditing.search import AuditOptions, select
 from lightning_debias.workflows.refitting.choice import RefitOptions
 from lightning_debias.workflows.refitting.features import Features, read_features
-from lightning_debias.workflows.refitting.result import Refit, Rewind, precision_and_recall
+from lightning_debias.workflows.refitting.result import (
+    GroupRefit,
+    Refit,
+    Rewind,
+    precision_and_recall,
+)
 from lightning_debias.workflows.refitting.rewinding import (
     Start,
     Weights,
@@ -28,6 +35,7 @@ from lightning_debias.workflows.refitting.rewinding import (
 )
 from lightning_debias.workflows.refitting.rows import SETTINGS, biased_columns
 from lightning_debias.workflows.refitting.selection import Candidates
+from lightning_debias.workflows.refitting.softmax import GroupRefitter
 
 
 def refit(
@@ -42,9 +50,14 @@ def refit(
     thresholds: Thresholds | None = None,
     inputs: BatchKey = 0,
     targets: BatchKey = 1,
+    contexts: BatchKey | None = None,
+    context_names: Sequence[str] | None = None,
+    groups: BatchKey | None = None,
     **options: Any,
 ) -> Refit:
     """Refit the biased classes' rows of any network's linear classifier, in place.
+
+    Under a softmax, which class indices as targets imply, all rows are refitted.
 
     Args:
         model: Takes a batch of images, on the device where it is.
@@ -61,11 +74,17 @@ def refit(
             name. By default 0.5, or a MultiLabelClassifier's own.
         inputs: Where the images are in a batch.
         targets: Where the labels are.
+        contexts: Where the contexts that are no class are: (B, K) values, or (B,) indices.
+        context_names: Their K names. A single one may go by its key.
+        groups: Where each image's patient or video is named.
         **options: Those of ``RefitOptions``.
     """
     network = Network.of(model, classes, classifier, thresholds)
-    aim, keys = RefitOptions(**options), (inputs, targets)
-    return refit_network(network, loader, held_out, pairs, aim, origin, keys)
+    aim = RefitOptions(**options)
+    if aim.goal == "worst_group_accuracy" and not hasattr(model, "as_network"):
+        network = replace(network, task="multiclass")
+    layout = Layout.of(loader, inputs, targets, contexts, context_names, groups)
+    return refit_network(network, loader, held_out, pairs, aim, origin, layout)
 
 
 def refit_network(
@@ -75,17 +94,27 @@ def refit_network(
     pairs: PairSource | None,
     options: RefitOptions,
     origin: Weights | None = None,
-    keys: tuple[BatchKey, BatchKey] = (0, 1),
+    layout: Layout | None = None,
 ) -> Refit:
     """Do what ``refit`` does, to a network."""
     names, thresholds = network.classes, network.thresholds
-    index = None if pairs is None else index_pairs(named_pairs(pairs), names)
+    layout, named = layout or Layout.of(loader), [] if pairs is None else named_pairs(pairs)
+    others = layout.context_names
+    index = index_pairs(named, names, others)
     origin = checked_origin(network, options, origin)
-    starts = read_starts(network, loader, held_out, origin, keys)
+    starts = read_starts(network, loader, held_out, origin, layout)
     given = starts[0]
-    if index is None:
+    if network.task == "multiclass" or given.seen.has_indices:
+        replace(options, rewind=origin is not None).check_task("multiclass")
+        head = cast(nn.Linear, network.head)
+        return _refit_softmax(GroupRefitter(head, names, others, named), given)
+    if pairs is None:
         scored = Scored("", given.held.logits, list(thresholds))
-        case = Case(names, given.held.targets, [], [scored], lambda _: None, "", given.seen.targets)
+        held, seen = given.held, given.seen
+        case = Case(
+            names, held.labels, [], [scored], lambda _: None, "", seen.labels, units=held.units
+        )
+        case = case.with_contexts(others, *(x.targets[:, len(names) :] for x in (held, seen)))
         index = select(case, AuditOptions()).chosen
     selection = Candidates(network, starts, index).select(options)
     start, trials, (place, before, plain, after) = selection
@@ -108,10 +137,27 @@ def refit_network(
         )
         for b in biased_columns(index)
     }
-    named = [(names[biased], names[context]) for biased, context in index]
+    named = [(names[biased], [*names, *others][context]) for biased, context in index]
     setting = None if place is None else SETTINGS[place]
     rewind = None if start.share is None else Rewind(start.share, given.score(), start.score())
     return Refit(named, setting, len(labels), before, after, rates, rewind, plain)
+
+
+def _refit_softmax(refitter: GroupRefitter, given: Start) -> GroupRefit:
+    fit, rows, figures = refitter.choose(given.seen, given.held)
+    if rows is not None:
+        refitter.head.load_state_dict(rows._asdict(), strict=False)
+    tried = {each.describe(): values for each, values in figures.items() if each}
+    return GroupRefit(
+        list(refitter.pairs),
+        None,
+        len(given.held.targets),
+        figures[None],
+        figures[fit],
+        {},
+        fit=fit.describe() if fit else None,
+        candidates=tried,
+    )
 
 
 def checked_origin(
@@ -120,6 +166,7 @@ def checked_origin(
     """Raise unless a network can be refitted, and return the weights to rewind it to, if any."""
     if obstacle := network.refit_obstacle():
         raise InputError(obstacle)
+    options.check_task(network.task)
     if isinstance(network.head, LocalHead) and (options.rewind or origin is not None):
         raise InputError(
             "rewind is for a linear head. Keep a local head's backbone frozen instead."
@@ -132,7 +179,7 @@ def read_starts(
     loader: Iterable[Any],
     held_out: Iterable[Any] | None,
     origin: Weights | None,
-    keys: tuple[BatchKey, BatchKey] = (0, 1),
+    layout: Layout | None = None,
 ) -> list[Start]:
     """Return the network's features as it is, and then those of each rewound one."""
     if origin and (held_out is None or any(isinstance(x, Iterator) for x in (loader, held_out))):
@@ -140,10 +187,11 @@ def read_starts(
 
     def read() -> tuple[Features, Features]:
         with left_as_found(network.module):
-            seen = read_features(network, loader, keys)
+            seen = read_features(network, loader, layout)
             if held_out is not None:
-                return seen, read_features(network, held_out, keys)
-        half = torch.from_numpy(hold_out(seen.targets.numpy(), None, 0.5, seed=0))
+                return seen, read_features(network, held_out, layout)
+        groups = None if seen.units is None else list(map(str, seen.units.tolist()))
+        half = torch.from_numpy(hold_out(seen.targets.numpy(), groups, 0.5, seed=0))
         return seen.select(~half), seen.select(half)
 
     given = Start(*read())

@@ -23,7 +23,7 @@ from lightning_debias.workflows.refitting.rows import (
     mean_keeping_shift,
 )
 
-_RATE = 0.002
+RATE = 0.002
 
 
 def try_local_settings(
@@ -46,13 +46,15 @@ def try_local_settings(
         return (entries * weights.where(is_exclusive, 1) * (labels >= 0)).sum() + len(batch) * ridge
 
     def logits_of(images: Features, rows: Rows) -> Tensor:
-        found = score_rows(_reader(images), torch.arange(len(images.targets)), rows, head.sharpness)
+        found = score_rows(
+            patches_of(images), torch.arange(len(images.targets)), rows, head.sharpness
+        )
         return found.view(len(found), count, -1).transpose(0, 1)
 
     labels_of_columns, photos = seen.targets[:, columns].float(), torch.arange(len(seen.targets))
     start = Rows(*(part.detach().float()[columns * count] for part in (head.weight, head.bias)))
-    rates, epochs = torch.full([len(start.bias)], _RATE), (epochs_for(len(photos)) + 1) // 2
-    rows = train_rows(_reader(seen), photos, start, rates, loss, epochs)
+    rates, epochs = torch.full([len(start.bias)], RATE), (epochs_for(len(photos)) + 1) // 2
+    rows = train_rows(patches_of(seen), photos, start, rates, loss, epochs)
     shifts = torch.stack(
         [mean_keeping_shift(x, seen.logits[:, columns]) for x in logits_of(seen, rows)]
     )
@@ -61,7 +63,9 @@ def try_local_settings(
     return Trials(columns, moved, biases, logits_of(held, rows) + shifts[:, None])
 
 
-def _reader(images: Features) -> Patches:
+def patches_of(images: Features) -> Patches:
+    """Return the reader of these images' stored patches."""
+
     def read(batches: Sequence[Tensor]) -> Iterator[Tensor]:
         assert images.patches is not None
         return (images.patches.read(images.values[batch]) for batch in batches)

@@ -1,8 +1,12 @@
 """Ridge logistic regression of many classes on one set of features."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from lightning_debias.bias.labels import Task
 
 _ITERATIONS, _CURVATURE = 60, 0.02
 
@@ -10,7 +14,12 @@ _ITERATIONS, _CURVATURE = 60, 0.02
 class Regression:
     """Holds (N, D) values as ``features``: centred, and scaled to a mean variance of 1."""
 
-    def __init__(self, values: Tensor) -> None:
+    def __init__(self, values: Tensor, task: Task = "multilabel") -> None:
+        self._loss = (
+            _softmax_loss
+            if task == "multiclass"
+            else partial(F.binary_cross_entropy_with_logits, reduction="sum")
+        )
         self.mean = values.mean(dim=0)
         self.scale = values.var(dim=0, correction=0).mean().sqrt().clamp(min=1e-12)
         self.features = (values - self.mean) / self.scale
@@ -42,7 +51,7 @@ class Regression:
             optimizer.zero_grad()
             rows = basis @ free[:-1]
             logits = start + self.features @ rows + free[-1] / _CURVATURE**0.5
-            loss = F.binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum")
+            loss = self._loss(logits, labels, weights)
             total: Tensor = loss + penalty / 2 * rows.square().sum()
             total.backward()
             return total
@@ -50,3 +59,7 @@ class Regression:
         optimizer.step(closure)
         rows = (basis @ free.detach()[:-1]).T / self.scale
         return rows, free.detach()[-1] / _CURVATURE**0.5 - rows @ self.mean
+
+
+def _softmax_loss(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    return -(weights * labels * logits.log_softmax(dim=1)).sum()

@@ -120,3 +120,38 @@ def precision_and_recall(logits: Tensor, labels: Tensor, threshold: float) -> Ra
 
 def _change(before: float, after: float) -> str:
     return f"{100 * before:5.1f} -> {100 * after:5.1f}"
+
+
+@dataclass(frozen=True, repr=False)
+class GroupRefit(Refit):
+    """A softmax's refit. Its figures are worst_group_accuracy and accuracy.
+
+    Attributes:
+        fit: How the layer was fitted, or None if that did not help.
+        candidates: The figures of each way that was tried, by name.
+    """
+
+    fit: str | None = None
+    candidates: dict[str, dict[str, float]] = field(default_factory=dict)
+
+    @property
+    def changed(self) -> bool:
+        """Whether the model is other than it was."""
+        return self.fit is not None
+
+    def __repr__(self) -> str:
+        """Return the summary."""
+        rows = {"As it was": self.before} | self.candidates
+        width = max(map(len, rows))
+        opening = (
+            f"Refitted the last layer: {self.fit}. These {self.images:,} held-out images chose "
+            "that, so their gain is a little high."
+            if self.changed
+            else f"No refit beats the worst group of {self.images:,} held-out images, so nothing "
+            "is changed."
+        )
+        lines = [
+            f"{name:{width}}  {row['worst_group_accuracy']:11.1%}  {row['accuracy']:8.1%}"
+            for name, row in rows.items()
+        ]
+        return "\n".join([opening, f"\n{'':{width}}  Worst group  Accuracy", *lines])

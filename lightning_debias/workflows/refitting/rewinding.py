@@ -40,7 +40,7 @@ class Start(NamedTuple):
 
     def score(self, rows: Tensor | slice = slice(None)) -> float:
         """Return its mAP on some of the held-out images."""
-        return float(average_precision(self.held.logits[rows], self.held.targets[rows]).nanmean())
+        return float(average_precision(self.held.logits[rows], self.held.labels[rows]).nanmean())
 
 
 def rewound_starts(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_debias.bias.groups import pair_groups
+from lightning_debias.bias.labels import Task
 from lightning_debias.callbacks.context_offset import log_odds_ratios
 from lightning_debias.workflows.refitting.features import Features
 from lightning_debias.workflows.refitting.regression import Regression
@@ -103,12 +104,18 @@ def fit_changes(
     return torch.stack(changes), torch.stack(shifts)
 
 
-def fit_afresh(seen: Features, penalties: Sequence[float]) -> list[tuple[Tensor, Tensor]]:
+def fit_afresh(
+    seen: Features,
+    penalties: Sequence[float],
+    task: Task = "multilabel",
+    offsets: Tensor | float = 0,
+) -> list[tuple[Tensor, Tensor]]:
     """Return a whole classifier's weight and bias for each ridge penalty on the summed loss."""
-    problem, labels, known = Regression(seen.values), seen.targets.float(), seen.targets >= 0
+    problem, labels, known = Regression(seen.values, task), seen.labels.float(), seen.labels >= 0
     prior = (((labels == 1).sum(dim=0) + 0.5) / (known.sum(dim=0) + 1)).logit()
     fits = [
-        problem.solve(prior, labels, known.float(), penalty / len(labels)) for penalty in penalties
+        problem.solve(prior + offsets, labels, known.float(), penalty / len(labels))
+        for penalty in penalties
     ]
     return [(weight, prior + bias) for weight, bias in fits]
 

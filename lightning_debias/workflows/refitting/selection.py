@@ -84,5 +84,6 @@ class Candidates:
             lambda place: (held.logits if place is None else trials.logits(held.logits, place))[
                 rows
             ],
+            None if held.units is None else held.units[rows],
         )
         return Selection(start, trials, choice)
