@@ -25,6 +25,7 @@ METHODS = {
         {"groups": [["ring", "star"]], "weight": 0.01},
     ),
     "SplitBiased": ("SplitBiasedHead", "SplitBiased", {}),
+    "BoxSupervision": ("LocalHead", "BoxSupervision", {}),
     "CCD": ("CCDHead", "ConfounderSnapshot", {}),
 }
 

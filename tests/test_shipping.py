@@ -12,6 +12,7 @@ from lightning_debias import (
     InputError,
     InterventionalHead,
     LinearHead,
+    LocalHead,
     SplitBiasedHead,
     export,
     load_model,
@@ -30,6 +31,11 @@ MODELS = {
     "distilled": ("deit_tiny_distilled_patch16_224", DEIT, partial(LinearHead, bias=False)),
     "interventional": ("test_convnext", {}, InterventionalHead),
     "ccd": ("test_resnet", {}, partial(CCDHead, fusion="gate", pooling="max", bias=True)),
+    "local": (
+        "deit_tiny_distilled_patch16_224",
+        DEIT,
+        partial(LocalHead, sharpness=2, init_scale=1),
+    ),
     "split_biased": ("test_resnet", {}, SplitBiasedHead),
 }
 ELSEWHERE = """

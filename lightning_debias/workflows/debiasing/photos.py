@@ -37,7 +37,7 @@ class Plan:
     @property
     def used(self) -> Tensor:
         """Every photo that takes part."""
-        return torch.cat([self.train, self.reported]).unique()
+        return torch.as_tensor(torch.cat([self.train, self.reported]).unique())
 
 
 def plan_photos(

@@ -43,7 +43,8 @@ def try_local_settings(
             logits + strengths * offset, labels.expand_as(logits), reduction="none"
         )
         ridge = (anchors * change.square().sum(dim=1).view(count, -1)).sum() / 2
-        return (entries * weights.where(is_exclusive, 1) * (labels >= 0)).sum() + len(batch) * ridge
+        weighted = entries * weights.where(is_exclusive, 1) * (labels >= 0)
+        return torch.add(weighted.sum(), ridge, alpha=len(batch))
 
     def logits_of(images: Features, rows: Rows) -> Tensor:
         found = score_rows(
