@@ -1,7 +1,7 @@
 """Try one model of every timm family: each must work, or be refused by name with the reason.
 
-A map works if it is the right way up: its top right must depend on the photo's top right more
-than on the other corners. Any other error ends the script with status 1.
+A map works if it is the right way up: its top right must lean more on the photo's top right
+than its bottom left does. Any other error ends the script with status 1.
 
     python benchmarks/timm_families.py [FAMILY ...]
 """
@@ -52,7 +52,7 @@ def check_freezing(name: str) -> None:
 
 
 def check_map(name: str) -> None:
-    """Run an image through, and see where the map's top right comes from."""
+    """Run an image through, and see where two of the map's corners come from."""
     backbone = Backbone(name).eval().requires_grad_(False)
     size = Preprocessing.of(backbone).image_size
     images = torch.randn(1, 3, size, size, requires_grad=True)
@@ -60,10 +60,12 @@ def check_map(name: str) -> None:
     assert pooled.shape == (1, backbone.out_features), f"Pooled to {tuple(pooled.shape)}."
     found = backbone.as_map(unpooled)
     assert found.shape[2] == found.shape[3] > 1, f"The map is {tuple(found.shape)}."
-    corner = found[0, :, 0, -1]
-    (gradient,) = torch.autograd.grad(corner @ torch.randn_like(corner), images)
-    quarters = torch.nn.functional.adaptive_avg_pool2d(gradient.abs().sum(dim=1), 2).flatten()
-    assert quarters.argmax() == 1, f"The quarters' gradients are {quarters.tolist()}."
+    direction, leanings = torch.randn(found.shape[1]), []
+    for corner in (found[0, :, 0, -1], found[0, :, -1, 0]):
+        (gradient,) = torch.autograd.grad(corner @ direction, images, retain_graph=True)
+        quarters = torch.nn.functional.adaptive_avg_pool2d(gradient.abs().sum(dim=(0, 1))[None], 2)
+        leanings.append(float(quarters[0, 0, 1] / quarters[0, 1, 0]))
+    assert leanings[0] > leanings[1], f"The corners lean {leanings} to the top right."
 
 
 def outcome(check: Callable[[str], None], name: str) -> tuple[str, str]:

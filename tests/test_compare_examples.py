@@ -81,8 +81,8 @@ def test_a_table_without_pairs(scenes, capsys):
 @pytest.mark.slow
 def test_the_local_head_against_a_tuned_probe(scenes):
     run_cli(
-        f"compare --config examples/compare_local_head.yaml --out out --data.root {scenes} --seed 0",
-        "--model.backbone test_vit --model.pretrained false --data.image_size 32",
+        f"compare --config examples/compare_local_head.yaml --out out --data.root {scenes}",
+        "--seed 0 --model.backbone test_vit --model.pretrained false --data.image_size 32",
         "--trainer.max_epochs 1 --pairs [[ring,square]] --only standard,local_head+offset",
     )
     assert [len(method["curve"]) for method in methods().values()] == [2, 2]

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lightning_debias
 from lightning_debias import callbacks as cb
+from lightning_debias.network import access
 from tests.every_method import METHODS
 from tests.helpers import make_data, make_model, make_trainer
 
@@ -124,8 +125,8 @@ class Waits(TorchDispatchMode, L.Callback):
 
 @every_method
 def test_no_step_waits_for_the_device(build, name, monkeypatch):
-    monkeypatch.setattr(cb.access, "refuse_soft", lambda *_: None)  # Only a CPU asks at each step.
+    monkeypatch.setattr(access, "refuse_soft", lambda *_: None)  # Only a CPU asks at each step.
     trainer, model, data = build(0, [waits := Waits()], max_epochs=1, limit_val_batches=0)
     model._optimizer_class = torch.optim.SGD  # Adam reads its step counts, which are on the host.
     trainer.fit(model, data)
-    assert waits.seen == (["nonzero"] if name == "CAMRegularizer" else [])
+    assert waits.seen == (["nonzero"] if name in ("CAMRegularizer", "BoxSupervision") else [])

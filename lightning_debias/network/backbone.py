@@ -160,7 +160,7 @@ def _stages(network: Any) -> list[list[nn.Parameter]]:
             stages.append([])
             del ends[0]
         stages[-1].append(parameter)
-    return stages
+    return list(filter(None, stages))
 
 
 def _look_up(name: str) -> tuple[str, dict[str, Any], bool]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lightning_debias.errors import InputError
 
 _PREFIX_TOKENS = (0, 1, 2, 5)  # None, a class token, DeiT's two, and DINOv2's with four registers.
+_HINT = " If some are not patches, give the network an attribute num_prefix_tokens, as timm's have."
 
 
 def as_map(
@@ -52,8 +53,8 @@ def as_map(
     misfit, height, width = min(grids)
     if misfit >= 1 or height * width < 2:
         raise InputError(
-            f"returns {tokens} tokens, which are no grid over the image. If some are not patches, "
-            "give the network an attribute num_prefix_tokens, as timm's have."
+            f"returns {tokens} tokens, which are no grid over the image."
+            + _HINT * (prefix is None and tokens > 1)
         )
     return torch.unflatten(output[:, -height * width :].transpose(1, 2), 2, (height, width))
 

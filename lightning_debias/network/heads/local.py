@@ -65,7 +65,9 @@ class LocalHead(Classifier):
     def forward(self, features: Tensor, feature_map: Tensor | None = None) -> Tensor:
         """Return the (B, M) logits of a (B, D, H, W) map, given alone or after pooled features."""
         maps = self.patch_logits(features, feature_map)
-        return pool_patches(maps.flatten(2), self.sharpness)
+        logits = pool_patches(maps.flatten(2), self.sharpness)
+        # This adds nothing, but DDP then sees any layers that follow the backbone's own pooling.
+        return logits + features[:, :0].sum() if self.training else logits
 
     def patch_logits(self, features: Tensor, feature_map: Tensor | None = None) -> Tensor:
         """Return the (B, M, H, W) logits of the patches, in at least fp32: each class's map."""
