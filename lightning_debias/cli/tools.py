@@ -22,6 +22,7 @@ from lightning_debias.workflows import (
     write_voc_submission,
 )
 from lightning_debias.workflows.auditing.gate import Gate
+from lightning_debias.workflows.concepts import DiscoverOptions
 from lightning_debias.workflows.refitting import RefitOptions
 
 _NOT_FOR_SCORING: set[str | int] = {
@@ -61,6 +62,7 @@ def _voc_submission(parser: Parser, args: list[str]) -> None:
 def _audit(parser: Parser, args: list[str]) -> None:
     parser.add_function_arguments(audit_files, as_group=False, skip={"data"})
     parser.add_class_arguments(ModelOptions)
+    parser.add_class_arguments(DiscoverOptions)
     parser.add_class_arguments(Gate, as_group=False)
     options = _parse_with_data(parser, args)
     gate = Gate(options.pop("fail_on"), options.pop("tolerance"))

@@ -50,6 +50,9 @@ def next_steps(metrics: Figures, origin: Origin, pairs_file: Path) -> list[Step]
 
 def _commands(metrics: Figures, origin: Origin, pairs_file: Path) -> list[Step]:
     flags = [(name, _absolute(value) if name in _PATHS else value) for name, value in origin.flags]
+    has_table = "data.context_table" in dict(flags)
+    if origin.concepts and not has_table:
+        flags.append(("data.context_table", origin.concepts))
     model = [(name, value) for name, value in flags if name not in _ONLY_FOR_AUDIT]
     folder, pairs = pairs_file.parent, ("pairs", str(pairs_file))
 
@@ -60,6 +63,8 @@ def _commands(metrics: Figures, origin: Origin, pairs_file: Path) -> list[Step]:
     options = [*(flag for flag in model if flag[0] != "data.root"), pairs]
     debias = ["debias", _absolute(str(origin.root))]
     steps = [Step(_DEBIAS, _command(debias, [*options, ("out", str(folder / "debiased"))]))]
+    if origin.concepts and has_table:
+        steps.insert(0, Step(f"Add the columns of {origin.concepts} to your context table."))
     if "scores" in dict(flags):
         steps.append(compare("Compare it with your model:", folder / "debiased/model.ckpt"))
     if origin.can_refit:

@@ -36,12 +36,14 @@ class Origin(NamedTuple):
         can_refit: Whether it is a checkpoint with a linear head.
         root: The data set's folder or file.
         has_softmax: Whether the model's task is multiclass.
+        concepts: The context table that it wrote.
     """
 
     flags: Sequence[Option] = ()
     can_refit: bool = False
     root: str | None = None
     has_softmax: bool = False
+    concepts: str | None = None
 
 
 def verdict(pair: Figures) -> str:
@@ -88,6 +90,9 @@ def doubts(metrics: Figures, model: Figures) -> list[str]:
             " Check the join: each row of scores must belong to the photo that it names, and each "
             "column to its class. For a model, check its weights, class order and preprocessing."
         )
+    has_searched = "concepts" in metrics
+    if "no_contexts" in found["reasons"] and has_searched:
+        return [*lines, "No photo has two labels, and no concept is usual round a class."]
     if "no_contexts" in found["reasons"]:
         return [
             *lines,
@@ -115,7 +120,9 @@ def doubts(metrics: Figures, model: Figures) -> list[str]:
     elif "too_few" in found["reasons"]:
         lines.append(
             "Add photos of each class both with its context and without, and of the context alone: "
-            f"at least {least} of each. If the context has no label, try --discover true."
+            f"at least {least} of each."
+            + " If the context has no label, try --discover true."
+            * (not has_searched)
         )
     return lines
 

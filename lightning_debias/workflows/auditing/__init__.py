@@ -27,6 +27,7 @@ from lightning_debias.training.batches import Layout
 from lightning_debias.workflows.auditing import from_arrays, from_files, from_modules
 from lightning_debias.workflows.auditing.result import Audit, audit_outputs
 from lightning_debias.workflows.auditing.search import AuditOptions
+from lightning_debias.workflows.concepts import DiscoverOptions, discover, with_photos
 from lightning_debias.workflows.opening import SavedModel
 
 __all__ = ["Audit", "AuditOptions", "audit", "audit_files"]
@@ -47,6 +48,7 @@ def audit(
     score_kind: ScoreKind = "logits",
     thresholds: Thresholds | None = None,
     feature_map: str | None = None,
+    photos: Sequence[str | Path] | None = None,
     overwrite: bool = False,
     **options: Any,
 ) -> Audit:
@@ -70,13 +72,16 @@ def audit(
         thresholds: The probability from which a class is reported: one for all, a list, or some by
             name. By default 0.5, or a MultiLabelClassifier's own.
         feature_map: The layer for the activation maps. By default, the last that gives a map.
+        photos: The N photos' paths, in the order of the loader or the scores, for ``discover``.
         overwrite: Replace files in out that an audit did not write.
-        **options: Those of ``AuditOptions``.
+        **options: Those of ``AuditOptions``, and of ``DiscoverOptions``.
     """
+    search = DiscoverOptions.take(options)
+    search.check_photos(photos, loader)
     settings = AuditOptions(**options)
     check_choice("score_kind", score_kind, get_args(ScoreKind))
     if out is not None:
-        audit_outputs(out, overwrite, [options.get("pairs")])
+        audit_outputs(out, overwrite, [options.get("pairs")], search.discover)
     given = [model] if after is None else [model, after]
     models = [each for each in given if isinstance(each, nn.Module)]
     if models and len(models) < len(given):
@@ -97,7 +102,11 @@ def audit(
         else:
             case = from_arrays.assemble(given, loader, classes, score_kind, thresholds)
             case = from_arrays.with_metadata(case, contexts, context_names, groups)
-        result = Audit.of(case, settings, Origin())
+        case = case if photos is None else with_photos(case, photos)
+        if search.discover:
+            result = discover(case, settings, Origin(), search, out)
+        else:
+            result = Audit.of(case, settings, Origin())
     if out is not None:
         result.save(out, overwrite)
     return result
@@ -136,9 +145,9 @@ def audit_files(
         data: Settings of the DataModule that differ from the checkpoint's.
         overwrite: Replace files in out that this command did not write.
         context_columns: The labels' columns that are contexts and no classes, such as a site.
-        **options: Those of ``AuditOptions``, and of ``ModelOptions``.
+        **options: Those of ``AuditOptions``, ``DiscoverOptions`` and ``ModelOptions``.
     """
-    described = ModelOptions.take(options)
+    described, search = ModelOptions.take(options), DiscoverOptions.take(options)
     settings, folder = AuditOptions(**options), Path(out).expanduser()
     check_choice("score_kind", score_kind, get_args(ScoreKind))
     if (ckpt_path is None) == (scores is None):
@@ -153,7 +162,7 @@ def audit_files(
         options.get("pairs"),
         *described.given().values(),
     ]
-    audit_outputs(folder, overwrite, inputs)
+    audit_outputs(folder, overwrite, inputs, search.discover)
     is_model = [bool(ckpt_path), *map(names_a_model, files[1:])]
     if described.task and not any(is_model):
         data["single_label"], described = (
@@ -197,7 +206,11 @@ def audit_files(
         origin = origin._replace(has_softmax=bool(network and network.task == "multiclass"))
         case = from_files.assemble(source, split, table, read, thresholds)
         del read
-        result = Audit.of(replace(case, notes=list(notes)), settings, origin)
+    case = replace(case, notes=notes)
+    if search.discover:
+        result = discover(case, settings, origin, search, folder, source, device)
+    else:
+        result = Audit.of(case, settings, origin)
     result.save(folder, overwrite)
     return result
 

@@ -17,10 +17,11 @@ def measure_accuracy(
 ) -> tuple[dict[str, Array], list[dict[str, Any]]]:
     """Return the overall figures on each resample, and a description of each group."""
     known, train = case.known, None
-    names, situations = known.situations()
+    labelled = [name for name in case.contexts if name not in case.concepts]
+    names, situations = known.situations(labelled)
     if case.train_targets is not None:
         trained = Contexts(known.classes, known.others, case.train_targets)
-        train = group_sizes(trained.targets, trained.situations()[1])
+        train = group_sizes(trained.targets, trained.situations(labelled)[1])
     scores = model.logits.index_fill(1, torch.tensor(case.unscored).long(), -torch.inf)
     measure = accuracy_figures(scores[:, : len(known.classes)], known.targets, situations, train)
     (drawn,) = resample([measure], len(scores), resamples, units=case.units)
@@ -35,7 +36,7 @@ def measure_accuracy(
         groups.append(
             {
                 "class": known.classes[m],
-                "context": names[s] if known.others else None,
+                "context": names[s] if labelled else None,
                 "images": int(size),
                 "train_images": None if train is None else int(train[m, s]),
                 "accuracy": float(series[0]),

@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_debias.bias.contexts import Contexts
 from lightning_debias.bias.groups import Groups
 from lightning_debias.bias.labels import Task, is_single_label
+from lightning_debias.data import LabelTable
 from lightning_debias.metrics.thresholds import DEFAULT_THRESHOLD
 
 Outlines = Callable[[int, str, str], Image.Image | None]
@@ -85,6 +86,8 @@ class Case:
         contexts: The last of ``classes``, which are only contexts. ``with_contexts`` adds them.
         units: (N,) numbers, if photos that share one must be resampled and tested together.
         task: What the model or the data is known to be.
+        table: The images' paths, labels and groups, if they are files.
+        concepts: Those of ``contexts`` that were discovered. Accuracy is not split by them.
     """
 
     classes: list[str]
@@ -103,6 +106,8 @@ class Case:
     contexts: Sequence[str] = ()
     units: Tensor | None = None
     task: Task = "multilabel"
+    table: LabelTable | None = None
+    concepts: Sequence[str] = ()
 
     @property
     def known(self) -> Contexts:

@@ -140,6 +140,7 @@ def assemble(
         names=[_name(path, source) for path in kept.paths],
         models=[_scored(read, rows, kept, thresholds) for read in scores],
         photo=photo,
+        table=kept,
         source=f"{source.path.name} ({split})" if split else source.path.name,
         train_targets=train.targets if train else None,
         outlines=partial(_outlines, source, str(split), kept.paths) if has_outlines else None,

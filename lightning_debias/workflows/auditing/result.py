@@ -17,9 +17,10 @@ from lightning_debias.workflows.auditing.case import Case
 from lightning_debias.workflows.auditing.exhibits import exhibits, map_shares
 from lightning_debias.workflows.auditing.findings import findings
 from lightning_debias.workflows.auditing.gate import Condition, Gate
-from lightning_debias.workflows.auditing.search import AuditOptions, select
+from lightning_debias.workflows.auditing.search import AuditOptions, Selection, select
 
 FILES = ("report.html", "metrics.json", "pairs.csv", "summary.md")
+CONCEPTS = "concepts.csv"
 _FIGURES = ("bias", "exclusive_AP", "cooccur_AP", "exclusive_AUROC", "cooccur_AUROC", "false_alarm")
 _GROUPS = ("cooccur", "exclusive", "context_only", "neither")
 
@@ -32,16 +33,20 @@ class Audit:
         metrics: The contents of metrics.json. An undefined figure is None.
         exhibits: The report's pictures and plots.
         origin: The files that it was made from, for the command that it advises.
+        concept_table: The rows of concepts.csv, if it searched for concepts.
     """
 
     metrics: dict[str, Any]
     exhibits: dict[str, Any]
     origin: Origin
+    concept_table: Sequence[Sequence[str]] | None = None
 
     @classmethod
-    def of(cls, case: Case, options: AuditOptions, origin: Origin) -> "Audit":
-        """Search, measure and draw."""
-        selection = select(case, options)
+    def of(
+        cls, case: Case, options: AuditOptions, origin: Origin, selection: Selection | None = None
+    ) -> "Audit":
+        """Search unless the pairs are selected already, measure and draw."""
+        selection = selection or select(case, options)
         pairs, metrics = [*selection.chosen, *selection.others], findings(case, selection, options)
         models = [model["pairs"] for model in (metrics, metrics["after"]) if model]
         for row, shares in enumerate(map_shares(case, pairs)):
@@ -71,7 +76,7 @@ class Audit:
 
     def save(self, out: str | Path, overwrite: bool = False) -> Path:
         """Write report.html, metrics.json, pairs.csv and summary.md, and return the first."""
-        outputs = audit_outputs(out, overwrite)
+        outputs = audit_outputs(out, overwrite, discover=self.concept_table is not None)
         with outputs.drafting() as draft:
             self.write(draft, outputs.folder)
         return outputs.paths[0]
@@ -79,7 +84,11 @@ class Audit:
     def write(self, draft: Path, folder: Path) -> None:
         """Write the files into a draft of the ``folder`` that the page's commands name."""
         page, figures, pairs, summary = (draft / name for name in FILES)
-        write_text(page, self._page(next_steps(self.metrics, self.origin, folder / pairs.name)))
+        origin = self.origin
+        if self.concept_table:
+            write_csv(draft / CONCEPTS, self.concept_table)
+            origin = origin._replace(concepts=str((folder / CONCEPTS).absolute()))
+        write_text(page, self._page(next_steps(self.metrics, origin, folder / pairs.name)))
         write_text(figures, json.dumps(self.metrics, indent=2) + "\n")
         write_csv(pairs, _pair_rows(self.metrics, self.metrics["after"]))
         write_text(summary, audit_summary.as_markdown(self.metrics))
@@ -90,9 +99,12 @@ class Audit:
         return render("audit.html", **shown, **wording)
 
 
-def audit_outputs(out: str | Path, overwrite: bool, inputs: Sequence[object] = ()) -> Outputs:
+def audit_outputs(
+    out: str | Path, overwrite: bool, inputs: Sequence[object] = (), discover: bool = False
+) -> Outputs:
     """Return an audit's files, or raise if others are in their place."""
-    return Outputs("audit", Path(out).expanduser(), FILES, overwrite, inputs, _is_from_0_2)
+    names = [*FILES, *[CONCEPTS] * discover]
+    return Outputs("audit", Path(out).expanduser(), names, overwrite, inputs, _is_from_0_2)
 
 
 def _pair_rows(metrics: dict[str, Any], after: dict[str, Any] | None = None) -> list[list[Any]]:

@@ -1,0 +1,41 @@
+"""Show a concept: its patches, lit in the photos that they come from."""
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from lightning_debias.data.photos.decoding import load_photo
+from lightning_debias.report.pictures import thumbnail
+from lightning_debias.workflows.concepts.clusters import Concepts
+from lightning_debias.workflows.concepts.photos import Photos
+
+_SIDE, _DIMMED = 192, 0.4
+_SHOWN = {"with": (1, 5), "without": (0, 2)}  # The class's label, and how many photos.
+
+
+def strip(photos: Photos, concepts: Concepts, column: int, concept: int) -> dict[str, list[str]]:
+    """Return pictures of a concept with a class and without.
+
+    They are spread over the half of its photos that it covers most, so that they are typical.
+    """
+    rows = photos.learning[concepts.values[photos.learning, concept] == 1]
+    rows = rows[concepts.areas[rows, concept].argsort(descending=True, stable=True)]
+    pictures = {}
+    for side, (label, count) in _SHOWN.items():
+        some = rows[photos.table.targets[rows, column] == label]
+        pictures[side] = [
+            _lit(load_photo(photos.table.paths[row]), concepts.grids[row] == concept)
+            for row in some[:: max(len(some) // (2 * count), 1)][:count].tolist()
+        ]
+    return pictures
+
+
+def _lit(photo: Image.Image, mask: Tensor) -> str:
+    """Return the photo, squashed as the backbone saw it, in dim grey outside an (H, W) mask."""
+    photo = photo.resize((_SIDE, _SIDE))
+    dim = photo.convert("L").point(lambda level: _DIMMED * level).convert("RGB")
+    inside = Image.fromarray(np.asarray(mask.to(torch.uint8) * 255))
+    return thumbnail(
+        Image.composite(photo, dim, inside.resize(photo.size, Image.Resampling.NEAREST))
+    )
