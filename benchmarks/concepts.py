@@ -6,6 +6,7 @@ python benchmarks/concepts.py bar DATA/bar OUT [--weights FILE]
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -76,7 +77,9 @@ def print_costs(logits: Tensor, photos: Photos, concepts: Concepts) -> None:
             print(f"  {kind} cost {100 * found.mean():.1f}, which is {ratio} of that")
 
 
-def print_overlap(source: LabelSource, photos: Photos, concepts: Concepts, shown: dict) -> None:
+def print_overlap(
+    source: LabelSource, photos: Photos, concepts: Concepts, shown: dict[str, Any]
+) -> None:
     """Print how much of the reported concepts lies in their classes' boxes, which none has seen."""
     boxes, (height, width) = source.boxes("train") or {}, concepts.grids.shape[1:]
     y, x = (torch.arange(height)[:, None] + 0.5) / height, (torch.arange(width) + 0.5) / width
@@ -134,6 +137,7 @@ def main() -> None:
     )
     store.reserve(rows, options.max_patches_gb)
     store.fill(rows, device)
+    assert photos.train is not None
     labels = photos.table.targets[photos.train]
     (probe,) = fit_afresh(Features(store.pooled(photos.train), labels, labels), [_PENALTY])
     logits = F.linear(store.pooled(rows[: len(audited)]), *probe)

@@ -28,7 +28,7 @@ from lightning_debias import (
     debias,
     load_model,
 )
-from lightning_debias.workflows.debiasing import BACKBONE
+from lightning_debias.workflows.feature_store import BACKBONE
 
 _FIGURES = (
     "exclusive_mAP",

@@ -12,7 +12,8 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 from torch.utils.data import DataLoader
 
-from lightning_debias import ContextOffset, InputError, audit
+from lightning_debias import InputError, audit
+from lightning_debias.callbacks import ContextOffset
 from lightning_debias.data import LabelTable, read_labels
 from lightning_debias.workflows import audit_files, patch_training, refit_checkpoint
 from lightning_debias.workflows.concepts.clusters import learn_concepts
@@ -32,7 +33,9 @@ class Harbour:
         rng, count = np.random.default_rng(0), TRAIN + VAL
         self.folder, self.labels = folder, (rng.random((count, 2)) < 0.45).astype(int)
         self.water = rng.random(count) < np.where(self.labels[:, 0], 0.65, 0.3)
-        self.names = [f"train/{n}.png" for n in range(TRAIN)] + [f"val/{n}.png" for n in range(VAL)]
+        self.names = [f"train/{n}.png" for n in range(TRAIN)] + [
+            f"val/v{n}.png" for n in range(VAL)
+        ]
         for name, labels, is_water in zip(self.names, self.labels, self.water, strict=True):
             patches = np.tile(WATER if is_water else (GRASS, SAND)[rng.integers(2)], (16, 1))
             for place, colour, has in zip(rng.permutation(16), (BOAT, KITE), labels, strict=False):

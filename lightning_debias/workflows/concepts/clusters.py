@@ -23,7 +23,7 @@ from lightning_debias.workflows.patch_training import Patches, Rows, epochs_for,
 LEAST_AREA = 0.02
 _BATCH, _SAMPLE_PHOTOS, _SAMPLE_PATCHES = 32, 4000, 60_000
 _SHARPNESS, _RATE = 2.0, 0.004
-_BACKDROP = 1.1  # Above 1, which a thing that lies anywhere would pass half of the time.
+_TELLING = 9  # Photos with the class for each without.
 
 
 @dataclass(frozen=True)
@@ -52,17 +52,27 @@ class Concepts:
     def parts(self, photos: Photos) -> Tensor:
         """Return the (M, C) mask of each class's parts and look-alikes.
 
-        Those are the concepts that draw the class's map, or whose photos mostly have the class.
+        Those are the concepts that draw the class's map, or that seldom appear without it.
         A place that the class never lacks does both too, but it keeps to the photos' edges.
         """
-        rows, (height, width) = photos.learning, self.grids.shape[1:]
+        rows = photos.learning
         has, labels = self.values[rows].float(), photos.table.targets[rows]
-        is_telling = (labels == 1).float().T @ has > (labels == 0).float().T @ has
-        rim, (y, x) = torch.ones(height, width).bool(), (max(n // 8, 1) for n in (height, width))
+        present, absent = ((labels == label).float().T for label in (1, 0))
+        # So that being common does not make a class the owner of all that it meets.
+        evened = (present.sum(dim=1) / absent.sum(dim=1).clamp(min=1)).clamp(min=1)[:, None]
+        is_telling = present @ has > _TELLING * evened * (absent @ has)
+        return ((self.pull > 1) | is_telling) & ~self._backdrops(rows)
+
+    def _backdrops(self, rows: Tensor) -> Tensor:
+        """Return the (C,) mask of those that favour the outer eighth, clearly and beyond chance."""
+        rim = torch.ones(self.grids.shape[1:], dtype=torch.bool)
+        y, x = (max(side // 8, 1) for side in rim.shape)
         rim[y:-y, x:-x] = False
-        on_rim = self.grids[rows][:, rim].flatten().long().bincount(minlength=has.shape[1])
-        is_backdrop = on_rim / rim.sum() > _BACKDROP * self.areas[rows].sum(dim=0)
-        return ((self.pull > 1) | is_telling) & ~is_backdrop
+        areas = self.areas[rows]
+        spread, excess = torch.std_mean(
+            _shares(self.grids[rows][:, rim], areas.shape[1]) - areas, 0
+        )
+        return (excess > 0.1 * areas.mean(dim=0)) & (excess > 3 * spread / math.sqrt(len(rows)))
 
 
 def open_store(table: LabelTable, options: DiscoverOptions, folder: Path) -> FeatureStore:

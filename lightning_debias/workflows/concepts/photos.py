@@ -36,10 +36,7 @@ class Photos:
     @classmethod
     def of(cls, audited: LabelTable, source: LabelSource | None = None) -> "Photos":
         """Halve the audited photos, and add those of their data set. Groups stay whole."""
-        splits = {}
-        for split in source.splits if source else ():
-            with suppress(InputError):  # An audit needs no other split's labels.
-                splits[split] = source and source.read(split).with_classes(audited.classes)
+        splits = _splits(source, audited.classes) if source else {}
         table, row_of = audited, {path: row for row, path in enumerate(audited.paths)}
         for more in filter(None, splits.values()):
             more = more.select(torch.tensor([path not in row_of for path in more.paths]))
@@ -59,6 +56,14 @@ class Photos:
             judges = {table.groups[row] for row in judging.nonzero().flatten().tolist()} - {""}
             taught &= torch.tensor([group not in judges for group in table.groups])
         return cls(table, found, judging, train, (taught & found).nonzero().flatten())
+
+
+def _splits(source: LabelSource, classes: Sequence[str]) -> dict[str, LabelTable]:
+    splits = {}
+    for split in source.splits:
+        with suppress(InputError):  # An audit needs no other split's labels.
+            splits[split] = source.read(split).with_classes(classes)
+    return splits
 
 
 def _check_found(paths: Sequence[Path], found: Tensor, audited: int) -> None:

@@ -1,8 +1,6 @@
 """Show a concept: its patches, lit in the photos that they come from."""
 
-import numpy as np
-import torch
-from PIL import Image
+from PIL import Image, ImageFilter
 from torch import Tensor
 
 from lightning_debias.data.photos.decoding import load_photo
@@ -10,7 +8,7 @@ from lightning_debias.report.pictures import thumbnail
 from lightning_debias.workflows.concepts.clusters import Concepts
 from lightning_debias.workflows.concepts.photos import Photos
 
-_SIDE, _DIMMED = 192, 0.4
+_SIDE, _DIMMED = 192, 0.5
 _SHOWN = {"with": (1, 5), "without": (0, 2)}  # The class's label, and how many photos.
 
 
@@ -32,10 +30,10 @@ def strip(photos: Photos, concepts: Concepts, column: int, concept: int) -> dict
 
 
 def _lit(photo: Image.Image, mask: Tensor) -> str:
-    """Return the photo, squashed as the backbone saw it, in dim grey outside an (H, W) mask."""
+    """Return the photo, squashed as the backbone saw it, with an (H, W) mask outlined on grey."""
     photo = photo.resize((_SIDE, _SIDE))
-    dim = photo.convert("L").point(lambda level: _DIMMED * level).convert("RGB")
-    inside = Image.fromarray(np.asarray(mask.to(torch.uint8) * 255))
-    return thumbnail(
-        Image.composite(photo, dim, inside.resize(photo.size, Image.Resampling.NEAREST))
-    )
+    inside = Image.fromarray(mask.byte().numpy() * 255).resize(photo.size, Image.Resampling.NEAREST)
+    shown = photo.convert("L").point(lambda level: _DIMMED * level).convert("RGB")
+    shown.paste("gold", mask=inside.filter(ImageFilter.MaxFilter(3)))
+    shown.paste(photo, mask=inside)
+    return thumbnail(shown)
