@@ -24,6 +24,7 @@ METHODS = {
         "AttributeDecorrelation",
         {"groups": [["ring", "star"]], "weight": 0.01},
     ),
+    "GroupDRO": ("LinearHead", "GroupDRO", {"skip_empty": True, "step_size": 0.1}),
     "SplitBiased": ("SplitBiasedHead", "SplitBiased", {}),
     "BoxSupervision": ("LocalHead", "BoxSupervision", {}),
     "CCD": ("CCDHead", "ConfounderSnapshot", {}),

@@ -8,8 +8,8 @@ import yaml
 from PIL import Image
 
 from lightning_debias import compare, load_model
-from tests.helpers import QUIET, read_csv, run_cli
-from tests.test_metadata import write
+from tests.helpers import EXAMPLES, QUIET, read_csv, run_cli
+from tests.test_metadata import photos, write
 
 pytestmark = pytest.mark.slow
 MODEL = "--model.backbone test_resnet --model.pretrained false --data.image_size 32"
@@ -65,6 +65,16 @@ def test_class_folders_from_training_to_the_audit_of_a_refit(root, tmp_path, hea
     metrics = metrics_in(tmp_path / "a")
     assert metrics["accuracy"] == np.mean([row["image"].startswith(row["labels"]) for row in rows])
     assert [group["images"] for group in metrics["after"]["groups"]] == [12] * 4
+
+
+def test_the_waterbirds_comparison(tmp_path, capsys):
+    names = photos(tmp_path / "set", [f"001.Bird/{n}.jpg" for n in range(24)])
+    columns = {"img_id": range(24), "img_filename": names, "y": [0, 1] * 12}
+    columns |= {"split": np.repeat([0, 1, 2], 8), "place": [0, 0, 1, 1] * 6}
+    write(tmp_path / "set/metadata.csv", columns | {"place_filename": ["/o/ocean/1.jpg"] * 24})
+    flags = f"--data.root {tmp_path}/set --out {tmp_path}/out --seed 0 --trainer.max_epochs 1"
+    run_cli(f"compare --config {EXAMPLES}/tables/waterbirds.yaml", flags, MODEL, QUIET)
+    assert "paper 92.9" in capsys.readouterr().out
 
 
 def test_a_column_of_0_and_1_is_two_classes_in_a_multiclass_task(root, tmp_path):

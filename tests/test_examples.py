@@ -36,6 +36,7 @@ OVERLAYS = {
 METHODS = {
     "feature_split": "FeatureSplit",
     "context_offset": "ContextOffset",
+    "group_dro": "GroupDRO",
     "cam": "CAMRegularizer",
     "weighted_loss": "WeightedLoss",
     "negative_penalty": "NegativePenalty",

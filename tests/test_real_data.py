@@ -4,9 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 from lightning_debias.data import read_labels
+from lightning_debias.workflows import audit_files
 from tests.helpers import EXAMPLES, QUIET, read_csv, run_cli
+from tests.test_metadata import write
 
 
 @pytest.mark.parametrize(
@@ -19,6 +22,24 @@ def test_coco_2014(split, images, positives, unlabelled, real_data):
     assert table.targets.sum() == positives
     assert (~table.targets.any(dim=1)).sum() == unlabelled
     assert all(path.is_file() for path in table.paths)
+
+
+def test_person_as_a_context_column_has_the_figures_of_person_as_a_class(real_data, tmp_path):
+    table = read_labels(real_data / "voc", "val")
+    names, person = [path.name for path in table.paths], table.with_classes(["person"]).targets
+    noise = torch.randn(table.targets.shape, generator=torch.Generator().manual_seed(0))
+    scores = dict(zip(table.classes, (2 * table.targets + person + noise).T.tolist(), strict=True))
+    cells = [{-1: ""}.get(label, label) for label in person.flatten().tolist()]
+    moved = {"context_table": write(tmp_path / "c.csv", {"image": names, "person": cells})}
+    options = {"scores": write(tmp_path / "s.csv", {"image": names, **scores}), "split": "val"}
+    options |= {"labels": real_data / "voc", "score_kind": "logits", "examples": 0}
+    pairs = [(name, "person") for name in ("bicycle", "horse", "bottle")]
+    as_class, as_column = (
+        audit_files(tmp_path / "out", pairs=pairs, data=data, **options).metrics
+        for data in ({}, moved)
+    )
+    assert as_column["contexts"] == ["person"]
+    assert as_column["pairs"] == as_class["pairs"]
 
 
 def differences(folder, key, expected):
