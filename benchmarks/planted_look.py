@@ -9,6 +9,7 @@ scored in both. The backbone is frozen, so each photo passes through it once in 
 
 import copy
 import sys
+from typing import Any
 
 import lightning as L
 import timm
@@ -29,7 +30,7 @@ KINDS = {
     "animal": ["bird", "cat", "cow", "dog", "horse", "sheep"],
     "vehicle": ["aeroplane", "bicycle", "boat", "bus", "car", "motorbike", "train"],
 }
-NAMED = {"classes": list(KINDS), "context_names": ["night"]}
+NAMED: dict[str, Any] = {"classes": list(KINDS), "context_names": ["night"]}
 SPLIT, SEEDS = (1000, 400, 600), 5
 
 
@@ -65,7 +66,8 @@ class Probe(L.LightningModule):
 
     def forward(self, features: Tensor) -> Tensor:
         """Return the logits."""
-        return self.fc(features)
+        logits: Tensor = self.fc(features)
+        return logits
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
         """Return the cross-entropy."""
@@ -79,7 +81,7 @@ class Probe(L.LightningModule):
 def trained(train: list[Tensor], seed: int, *callbacks: L.Callback) -> Probe:
     """Train a probe for 20 epochs."""
     torch.manual_seed(seed)
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+    quiet: dict[str, Any] = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
     trainer = L.Trainer(
         max_epochs=20, callbacks=list(callbacks), enable_model_summary=False, **quiet
     )
@@ -138,7 +140,7 @@ def one_seed(features: Tensor, labels: Tensor, seed: int) -> dict[str, list[floa
     }
     models["`refit`"] = copy.deepcopy(models["Plain"])
     refit(models["`refit`"], [train], classifier="fc", held_out=[val], **NAMED)
-    options = {"resamples": 1, "examples": 0, **NAMED}
+    options: dict[str, Any] = {"resamples": 1, "examples": 0, **NAMED}
     found = {name: audit(model, [test], **options).metrics for name, model in models.items()}
     return {name: [m["worst_group_accuracy"], m["accuracy"]] for name, m in found.items()}
 

@@ -4,11 +4,12 @@ import json
 
 import numpy as np
 import pytest
+import torch
 import yaml
 from PIL import Image
 
-from lightning_debias import compare, load_model
-from tests.helpers import EXAMPLES, QUIET, read_csv, run_cli
+from lightning_debias import SplitBiasedHead, callbacks, compare, load_model
+from tests.helpers import EXAMPLES, QUIET, make_data, make_model, make_trainer, read_csv, run_cli
 from tests.test_metadata import photos, write
 
 pytestmark = pytest.mark.slow
@@ -65,6 +66,19 @@ def test_class_folders_from_training_to_the_audit_of_a_refit(root, tmp_path, hea
     metrics = metrics_in(tmp_path / "a")
     assert metrics["accuracy"] == np.mean([row["image"].startswith(row["labels"]) for row in rows])
     assert [group["images"] for group in metrics["after"]["groups"]] == [12] * 4
+
+
+def test_discovery_gives_the_methods_a_column_of_our_data(root):
+    data = make_data(root / "labels.csv", context_columns="site", label_columns=["dog"])
+    finder = callbacks.BiasDiscovery(2, split="val", min_exclusive=1)
+    methods = [callbacks.SplitBiased(), callbacks.RemoveCooccurImages(), callbacks.BiasMonitor()]
+    torch.manual_seed(0)
+    model = make_model(classes=["dog"], head=SplitBiasedHead)
+    make_trainer(max_epochs=3, callbacks=[finder, *methods]).fit(model, datamodule=data)
+    assert model.pairs == [("dog", "site=b")]
+    assert [int(count) for count in methods[0].counts] == [20, 4, 4, 20]
+    assert [int(count) for count in methods[2].scores.counts] == [12] * 4
+    callbacks.WeightedLoss(model.pairs, classes=["dog"])
 
 
 def test_the_waterbirds_comparison(tmp_path, capsys):

@@ -12,7 +12,7 @@ from lightning_debias.bias.labels import Task, checked_classes
 from lightning_debias.bias.pairs import Pair, PairSource, index_pairs, named_pairs
 from lightning_debias.data import MultiLabelDataModule
 from lightning_debias.data.dataset import DrawSampler
-from lightning_debias.errors import InputError, describe_class_mismatch, some
+from lightning_debias.errors import InputError, describe_class_mismatch, some, suggest
 from lightning_debias.network.access import BatchKey, find_layer, likely_classifiers
 from lightning_debias.runtime.lightning_internals import callbacks_of
 from lightning_debias.training.batches import (
@@ -64,7 +64,10 @@ class PairCallback(Callback):
         self.contexts = contexts
         self.context_names = None if context_names is None else checked_classes(context_names)
         if self.pairs and self.classes:
-            index_pairs(self.pairs, self.classes, named_contexts(contexts, context_names))
+            # The data may yet name a context, unless that looks like a misspelt class.
+            later = [c for _, c in self.pairs if not suggest(c.casefold(), self.classes)]
+            later = [name for name in later if name not in self.classes]
+            index_pairs(self.pairs, self.classes, named_contexts(contexts, context_names) or later)
 
     @property
     def name(self) -> str:

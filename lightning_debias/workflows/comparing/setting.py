@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, Timer
 from torch import Tensor, nn
 
-from lightning_debias.bias.labels import Task
+from lightning_debias.bias.labels import Task, is_single_label
 from lightning_debias.bias.pairs import Pair, PairSource, index_pairs, named_pairs
 from lightning_debias.callbacks import BiasDiscovery, BiasMonitor
 from lightning_debias.checkpoints.specs import import_class
@@ -68,6 +68,10 @@ class Setting:
         data |= {"single_label": True} if recipe["model.task"] == "multiclass" else {}
         self.data = MultiLabelDataModule(**data)
         self.task: Task = recipe["model.task"] or self.data.task
+        has_softmax = (recipe["model.loss.class_path"] or "").endswith(".CrossEntropyLoss")
+        if has_softmax and not recipe["model.task"]:  # As the model will settle it.
+            is_single = is_single_label(self.data.table("train").targets)
+            self.task = "multiclass" if is_single else self.task
         self.access = {name: data[name] for name in ACCESS}
         self.device = "cpu" if recipe["trainer.accelerator"] == "cpu" else None
         monitor, discovery = recipe.callback(BiasMonitor) or {}, recipe.callback(BiasDiscovery)

@@ -188,4 +188,5 @@ def _folds(targets: Tensor, situations: Tensor, units: Tensor | None) -> Tensor:
     units = torch.arange(len(targets)) if units is None else units.unique(return_inverse=True)[1]
     kinds = torch.cat([targets, situations], dim=1).unique(dim=0, return_inverse=True)[1]
     of_unit = kinds.new_zeros(int(units.max()) + 1).scatter_reduce(0, units, kinds, "amax")
-    return (of_unit.argsort(stable=True).argsort() % _FOLDS)[units]
+    folds: Tensor = of_unit.argsort(stable=True).argsort() % _FOLDS
+    return folds[units]
