@@ -81,7 +81,9 @@ class Probe(L.LightningModule):
 def trained(train: list[Tensor], seed: int, *callbacks: L.Callback) -> Probe:
     """Train a probe for 20 epochs."""
     torch.manual_seed(seed)
-    quiet: dict[str, Any] = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+    quiet: dict[str, Any] = dict.fromkeys(
+        ["logger", "enable_checkpointing", "enable_progress_bar"], False
+    )
     trainer = L.Trainer(
         max_epochs=20, callbacks=list(callbacks), enable_model_summary=False, **quiet
     )

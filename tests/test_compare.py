@@ -433,7 +433,12 @@ ON_VAL = {"class_path": "BiasDiscovery", "init_args": {"split": "val"}}
         ({"a": {"callbacks": [ON_VAL]}}, {}, "", "belongs in the recipe"),
         ({"a": {"refit": {"rewind": 0.4}}}, {}, "", "true, false or a file"),
         ({"a": {"refit": {"max_cooccur_loss": "1"}}}, {}, "", "but is '1'"),
-        ({"a": {"refit": True}}, {"model": {"head": "CCDHead"}}, "", "needs a linear head"),
+        (
+            {"a": {"refit": True}},
+            {"model": {"head": "CCDHead"}},
+            "",
+            "needs a linear or local head",
+        ),
         ({"a": "absent.yaml"}, {}, "", "absent.yaml"),
         ({"a": {"callbacks": ["Absent"]}}, {}, "", "In the method 'a'"),
         ({"a": {"knob": {"model.lr": 3}}}, {}, "", "a list of values"),

@@ -76,7 +76,7 @@ def test_discovery_gives_the_methods_a_column_of_our_data(root):
     model = make_model(classes=["dog"], head=SplitBiasedHead)
     make_trainer(max_epochs=3, callbacks=[finder, *methods]).fit(model, datamodule=data)
     assert model.pairs == [("dog", "site=b")]
-    assert [int(count) for count in methods[0].counts] == [20, 4, 4, 20]
+    assert len(data.withholding.remaining(2)) == 48 - 20
     assert [int(count) for count in methods[2].scores.counts] == [12] * 4
     callbacks.WeightedLoss(model.pairs, classes=["dog"])
 

@@ -38,6 +38,7 @@ def table_with(tmp_path, cells, **options):
         ([1, -1, 1], ["x"], [[1], [0], [1]]),
         ([1, -1, 0], ["x"], [[1], [-1], [0]]),
         (["M", "F", "", "F"], ["x=F", "x=M"], [[0, 1], [1, 0], [-1, -1], [1, 0]]),
+        (["b", "B.", "a", "b"], ["x=a", "x=b"], [[0, 1], [0, 1], [1, 0], [0, 1]]),
         (["none", "flash", "none"], ["x=flash", "x=none"], [[0, 1], [1, 0], [0, 1]]),
         ([10, 2, "2.0", "nan"], ["x=2", "x=10"], [[0, 1], [1, 0], [1, 0], [-1, -1]]),
     ],
@@ -68,6 +69,7 @@ def test_numbers_are_binned(tmp_path, cells, bins, names, sizes):
         (["a"] * 4, "'x' is constant"),
         ([1] * 4, "'x' is constant"),
         ([""] * 4, "'x' is empty"),
+        ([*range(20), "#REF!"], "numbers to bin, but also '#REF!'"),
         (list("abcd"), "different on every row"),
     ],
 )

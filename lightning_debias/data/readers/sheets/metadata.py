@@ -1,12 +1,14 @@
 """Turn columns of metadata into contexts of 1, 0 and -1."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from lightning_debias.data.cache import Targets
+from lightning_debias.data.readers.class_names import SPELLING, spelling_groups
 from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.data.readers.sheets.flags import BLANK, NO, UNKNOWN, YES, kind_of
 from lightning_debias.data.readers.sheets.headers import Columns, plain
@@ -37,9 +39,13 @@ def _contexts(header: str, cells: list[str], bins: int | Sequence[float] | None)
     kinds = {cell: kind_of(cell) for cell in set(cells)}
     filled = [cell for cell, kind in kinds.items() if kind not in (BLANK, UNKNOWN)]
     numbers = {cell: number_in(cell) for cell in filled}
-    is_numeric = all(map(math.isfinite, numbers.values()))
-    if bins and not is_numeric:
-        raise InputError(f"context_bins names {header!r}, but not all its cells are numbers.")
+    words = sorted(cell for cell, number in numbers.items() if not math.isfinite(number))
+    is_mostly = len(numbers) - len(words) > max(_MOST_CODES, 4 * len(words))
+    if words and (bins or (is_mostly and bins is None and not _is_id(header))):
+        raise InputError(
+            f"The context column {header!r} has numbers to bin, but also {some(words)}. Leave a "
+            "cell empty if its value is unknown."
+        )
     marks = {kinds[cell] for cell in filled}
     if bins is None and filled and None not in marks:
         # -1 is absent where nothing else is, as in CelebA.
@@ -49,8 +55,8 @@ def _contexts(header: str, cells: list[str], bins: int | Sequence[float] | None)
         _check_varies(header, len(set(label.values())))
         return Metadata([header], values[:, None])
 
-    if not is_numeric:
-        value_of = {cell: tidy_name(unescape(cell)) for cell in sorted(kinds) if cell}
+    if words:
+        value_of = _spellings(header, cells)
     elif bins or (bins is None and len({*numbers.values()}) > _MOST_CODES and not _is_id(header)):
         value_of = _binned(header, cells, numbers, bins or _BINS)
     else:
@@ -70,6 +76,16 @@ def _contexts(header: str, cells: list[str], bins: int | Sequence[float] | None)
     return Metadata([f"{header}={value}" for value in place], values)
 
 
+def _spellings(header: str, cells: list[str]) -> dict[str, str]:
+    """Return each cell's value, in alphabetical order. Spellings of one share the commonest."""
+    tidy = {cell: tidy_name(unescape(cell)) for cell, _ in Counter(cells).most_common() if cell}
+    alike = spelling_groups(tidy.values())
+    if mixed := [names[0] for names in alike if len(names) > 1]:
+        announce(f"Values of {header!r} that differ only in {SPELLING} are one: {some(mixed)}.")
+    commonest = {name: names[0] for names in alike for name in names}
+    return {cell: commonest[tidy[cell]] for cell in sorted(tidy, key=lambda c: commonest[tidy[c]])}
+
+
 def _binned(
     header: str, cells: list[str], numbers: dict[str, float], bins: int | Sequence[float]
 ) -> dict[str, str]:
@@ -87,7 +103,8 @@ def _binned(
     members = [
         [c for c, p in zip(ordered, places, strict=True) if p == n] for n in np.unique(places)
     ]
-    names = ["..".join(dict.fromkeys([found[0], found[-1]])) for found in members]
+    ends = ([f"{numbers[found[end]]:.12g}" for end in (0, -1)] for found in members)
+    names = ["..".join(dict.fromkeys(both)) for both in ends]
     announce(
         f"{header!r} is cut into the bins {some(names, 12)}. --data.context_bins changes that."
     )
