@@ -1,8 +1,8 @@
 """Try one model of every timm family: each must work, or be refused by name with the reason.
 
-A map works if it is the right way up: its top right must lean more on the photo's top right
-than its bottom left does, unless random attention blurs the two to within 1%. Any other error ends
-the script with status 1.
+A map that we rearrange must be the right way up: its top right must lean more on the photo's top
+right than its bottom left does, unless random attention blurs the two to within 1%. Any other error
+ends the script with status 1.
 
     python benchmarks/timm_families.py [FAMILY ...]
 """
@@ -56,11 +56,15 @@ def check_map(name: str) -> None:
     """Run an image through, and see where two of the map's corners come from."""
     backbone = Backbone(name).eval().requires_grad_(False)
     size = Preprocessing.of(backbone).image_size
+    if size > 512:  # That would take gigabytes.
+        backbone = Backbone(name, image_size=(size := 256)).eval().requires_grad_(False)
     images = torch.randn(1, 3, size, size, requires_grad=True)
     pooled, unpooled = backbone(images)
     assert pooled.shape == (1, backbone.out_features), f"Pooled to {tuple(pooled.shape)}."
     found = backbone.as_map(unpooled)
     assert found.shape[2] == found.shape[3] > 1, f"The map is {tuple(found.shape)}."
+    if found is unpooled and found.shape[1] == backbone.network.num_features:
+        return  # It is as timm gives it.
     direction, leanings = torch.randn(found.shape[1]), []
     for corner in (found[0, :, 0, -1], found[0, :, -1, 0]):
         (gradient,) = torch.autograd.grad(corner @ direction, images, retain_graph=True)
