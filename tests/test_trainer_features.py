@@ -20,11 +20,11 @@ every_method = pytest.mark.parametrize("name", METHODS)
 def build(name, scenes):
     def build(start_epoch=1, more=(), **options):
         L.seed_everything(0)
-        head, method, own = METHODS[name]
+        head, method, given = METHODS[name]
         if name not in ("CCD", "AttributeDecorrelation"):
-            own = {"pairs": PAIRS}
+            given = given | {"pairs": PAIRS}
         callbacks = [
-            getattr(cb, method)(start_epoch=start_epoch, **own),
+            getattr(cb, method)(start_epoch=start_epoch, **given),
             cb.BiasMonitor(PAIRS),
             *more,
         ]
@@ -37,7 +37,9 @@ def build(name, scenes):
 
 def fitted(trainer, model, data):
     trainer.fit(model, data)
-    return {key.replace("._orig_mod", ""): own.clone() for key, own in model.state_dict().items()}
+    return {
+        key.replace("._orig_mod", ""): given.clone() for key, given in model.state_dict().items()
+    }
 
 
 def has_started(trainer, model):
@@ -100,8 +102,8 @@ class Waits(TorchDispatchMode, L.Callback):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         name = func.overloadpacket.__name__
         masked = name.startswith("index") and any(
-            getattr(own, "dtype", None) == torch.bool
-            for own in (args[1] if isinstance(args[1], list) else [])
+            getattr(given, "dtype", None) == torch.bool
+            for given in (args[1] if isinstance(args[1], list) else [])
         )
         if masked or name in (
             "_local_scalar_dense",
