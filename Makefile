@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: install demo test test-quick lint benchmark gpu-check test-oldest
 
@@ -16,10 +17,10 @@ demo: $(READY)
 	$(BIN)/lightning compare --config examples/compare_scenes.yaml --out lightning_logs/demo
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST)
 
 test-quick: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+	$(PYTEST) -m "not slow"
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/speed.py $(ARGS)

@@ -9,6 +9,12 @@ from lightning_debias.data import write_scenes
 from tests.helpers import EXAMPLES, QUIET, run_cli
 
 
+def pytest_collection_modifyitems(items):
+    """Start with the files that are slow throughout, so that neither process waits at the end."""
+    with_quick = {item.path for item in items if not item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path in with_quick)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["LIGHTNING_DEBIAS_CACHE"] = str(tmp_path_factory.mktemp("cache"))

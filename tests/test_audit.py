@@ -259,6 +259,7 @@ def test_the_notebook_runs_and_its_results_show_themselves():
     assert "Before: " in compared
 
 
+@pytest.mark.slow
 def test_a_checkpoint_and_its_predictions_agree(trained, scenes):
     checkpoint = trained / "checkpoints/last.ckpt"
     predict(checkpoint, scenes / "val2017", "scores.csv", labels=True)

@@ -53,6 +53,7 @@ def test_planted_faults_are_found_and_told_apart(seed):
     assert sorted(result.pairs) == sorted(faults(result))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("form", [lambda s: s, lambda s: (s > 0.5) * 1.0], ids=["smooth", "tied"])
 def test_a_fair_scorer_is_not_accused_however_many_pairs(form, seed):

@@ -43,6 +43,7 @@ def test_features_are_timms_own(name, args, size, side):
         torch.testing.assert_close(feature_map, expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @families
 def test_trains_through_the_snapshot_at_the_datas_size_and_reloads(name, args, size, side, scenes):
     model = make_model(name, head=CCDHead, backbone_args=args, frozen_stages=1)

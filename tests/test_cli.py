@@ -127,6 +127,7 @@ def test_class_names_stay_text_in_the_table(tmp_path, capsys):
     assert "left out of the means: :dog:." in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -27,6 +27,8 @@ from tests.helpers import EXAMPLES, logits_of, make_data, python, read_csv, run_
 from tests.test_checkpoints import Tempered
 from tests.test_cli import refusal
 
+pytestmark = pytest.mark.slow
+
 PAIRS = [["ring", "square"], ["star", "triangle"]]
 ODD = "=<b>$x_1$ & 50%/</b>"
 METHODS = {
@@ -129,7 +131,6 @@ def oracle(root, logits, rows=slice(None)):
     return figures
 
 
-@pytest.mark.slow
 def test_the_figures_are_those_of_the_checkpoints(root, out):
     methods, by_seed = results(out)["methods"], {}
     assert list(methods) == ["standard", *METHODS]
@@ -149,7 +150,6 @@ def test_the_figures_are_those_of_the_checkpoints(root, out):
 
 
 @pytest.mark.parametrize("method", ["feature_split", "split_biased"])
-@pytest.mark.slow
 def test_a_row_is_the_run_that_fit_would_make(method, root, out):
     Path("recipe.yaml").write_text(yaml.safe_dump(recipe(root)))
     run_cli(
@@ -167,7 +167,6 @@ def test_a_row_is_the_run_that_fit_would_make(method, root, out):
 
 
 @pytest.mark.parametrize("seed", [0, 1])
-@pytest.mark.slow
 def test_each_half_is_scored_with_the_other_halfs_choice(seed, root, out):
     half = read_labels(root, "val").held_out(0.5, seed=0).numpy()
     plain = val_logits(root, last(out, f"standard-seed{seed}"))
@@ -185,7 +184,6 @@ def test_each_half_is_scored_with_the_other_halfs_choice(seed, root, out):
     assert entry["exclusive_mAP"] == pytest.approx(oracle(root, pooled)["exclusive_mAP"], abs=1e-5)
 
 
-@pytest.mark.slow
 def test_leaning_is_measured_where_each_class_finds_80_percent(root, out):
     table, rates = read_labels(root, "val"), []
     labels, logits = table.targets.numpy(), val_logits(root, last(out, "standard-seed0"))
@@ -214,7 +212,6 @@ def test_stored_entries_gain_new_figures_only_from_kept_logits(capsys):
     assert "deviation" not in page
 
 
-@pytest.mark.slow
 def test_the_plain_model_is_tuned_for_map_and_gains_are_over_that(root):
     methods = {
         "standard": {"knob": {"model.lr": [1e-6, 0.01]}},
@@ -234,7 +231,6 @@ def test_the_plain_model_is_tuned_for_map_and_gains_are_over_that(root):
     )
 
 
-@pytest.mark.slow
 def test_the_pages_command_trains_the_advised_method(out, monkeypatch):
     shutil.copytree(out, "my out")
     monkeypatch.setattr(result, "recommend", lambda *_: {"method": "offset", "sentence": "Use it."})
@@ -249,7 +245,6 @@ def test_the_pages_command_trains_the_advised_method(out, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["report.html", "table.tex"])
-@pytest.mark.slow
 def test_an_edited_file_is_replaced_only_if_the_user_insists(name, out, capsys):
     shutil.copytree(out, "out")
     with open(f"out/{name}", "a") as file:
@@ -268,7 +263,6 @@ def test_a_foreign_report_is_refused_before_any_training(root, capsys):
     assert not Path("out/runs").exists()
 
 
-@pytest.mark.slow
 def test_the_same_settings_in_other_words_are_the_same_runs(out, capsys):
     shutil.copytree(out, "out")
     flags = "--model.lr 1e-2 --trainer.enable_model_summary false --only standard --seed 0"
@@ -276,7 +270,6 @@ def test_the_same_settings_in_other_words_are_the_same_runs(out, capsys):
     assert "Training" not in capsys.readouterr().out
 
 
-@pytest.mark.slow
 def test_a_users_fit_runs_a_model_with_settings_of_its_own(root):
     layer = {"model": {"stages": [], "temperature": 3}, "trainer": {"max_epochs": 1}}
     write("plan.yaml", root, {}, [layer], seeds=[0])
@@ -284,7 +277,6 @@ def test_a_users_fit_runs_a_model_with_settings_of_its_own(root):
     assert load_model(last("out", "standard-seed0")).temperature == 3
 
 
-@pytest.mark.slow
 def test_names_stay_text_and_published_figures_are_marked(out):
     page, latex = ((out / name).read_text() for name in ("report.html", "table.tex"))
     assert "<b>$x" not in page
@@ -298,7 +290,6 @@ def test_names_stay_text_and_published_figures_are_marked(out):
 
 
 @pytest.mark.parametrize("columns", [40, 200])
-@pytest.mark.slow
 def test_a_terminal_splits_no_name_and_no_interval(out, monkeypatch, columns):
     monkeypatch.setenv("COLUMNS", str(columns))
     text = as_text(found := json.loads((out / "results.json").read_text()))
@@ -309,7 +300,6 @@ def test_a_terminal_splits_no_name_and_no_interval(out, monkeypatch, columns):
     assert (f"{gain:+.1f} ({low:+.1f} to" in text) == (columns == 200)
 
 
-@pytest.mark.slow
 def test_jobs_fill_one_folder_and_continue_after_a_stop(root, out, monkeypatch):
     command = write("plan.yaml", root, {"idle": METHODS[ODD]})
     monkeypatch.setattr(Idle, "epochs", [])
@@ -327,7 +317,6 @@ def test_jobs_fill_one_folder_and_continue_after_a_stop(root, out, monkeypatch):
     assert [row["mAP"] for row in results()["methods"].values()] == [expected, expected]
 
 
-@pytest.mark.slow
 def test_other_settings_never_mix_with_a_folders_runs(out, capsys):
     before = (out / "results.json").read_bytes()
     command = f"compare --config {out.parent}/plan.yaml --out {out} --model.lr 0.5"
@@ -335,7 +324,6 @@ def test_other_settings_never_mix_with_a_folders_runs(out, capsys):
     assert (out / "results.json").read_bytes() == before
 
 
-@pytest.mark.slow
 def test_discovered_pairs_are_shared_and_a_separate_val_tunes(root):
     finder = {"class_path": "BiasDiscovery", "init_args": {"min_exclusive": 1, "fraction": 0.5}}
     layer = {"pairs": None, "data": {"val_fraction": 0.3}, "trainer": {"callbacks": [finder]}}
@@ -358,7 +346,6 @@ def test_discovered_pairs_are_shared_and_a_separate_val_tunes(root):
     assert later == [None, None]
 
 
-@pytest.mark.slow
 def test_a_failing_method_leaves_the_others(root, capsys):
     methods = {name: {"callbacks": [f"tests.test_compare.{name}"]} for name in ("Crash", "Quit")}
     methods |= {"bad": "examples/methods/decorrelation.yaml", "good": METHODS["feature_split"]}
@@ -372,7 +359,6 @@ def test_a_failing_method_leaves_the_others(root, capsys):
     assert list(results()["methods"]) == ["standard", "good"]
 
 
-@pytest.mark.slow
 def test_a_methods_settings_win_and_its_runs_are_not_shared(root):
     methods = {
         "a b": {"config": {"model": {"lr": 0.02}}},
@@ -400,7 +386,6 @@ def test_ways_to_ask_for_a_refit(text, options):
     assert plan.title == "Comparison of methods"
 
 
-@pytest.mark.slow
 def test_pairs_replace_those_that_are_skewed(root):
     layer = {"pairs": None, "data": {"skew": {"pairs": PAIRS[:1]}}}
     Path("mine.csv").write_text("biased,context\nstar,triangle\n")
@@ -409,7 +394,6 @@ def test_pairs_replace_those_that_are_skewed(root):
     assert [list(pair) for pair in skew["pairs"]] == PAIRS[1:]
 
 
-@pytest.mark.slow
 def test_two_devices(root, tmp_path):
     layer = {"model": {"stages": []}, "trainer": {"devices": 2, "max_epochs": 1}}
     command = write(tmp_path / "plan.yaml", root, {}, [layer], seeds=[0])

@@ -20,6 +20,7 @@ def methods(out="out"):
     return json.loads(Path(out, "results.json").read_text())["methods"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
 def test_each_row_differs_and_fit_accepts_it(config):
     plan = read_plan(config)

@@ -44,6 +44,7 @@ def train(data, *others, epochs=6, ckpt_path=None, **options):
     return module.fc.requires_grad_(False)
 
 
+@pytest.mark.slow
 def test_calibration_restores_the_rate_and_changes_only_the_bias(data):
     plain, raw, fitted = (
         train(data, strength=strength, calibrate=calibrate)

@@ -8,6 +8,8 @@ import torch
 from tests.ddp_runs import run_all
 from tests.helpers import EXAMPLES, QUIET, python, read_csv, run_cli
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def runs(scenes, tmp_path_factory):

@@ -67,6 +67,7 @@ def count_photos(monkeypatch, stop_after=None):
     return seen
 
 
+@pytest.mark.slow
 def test_the_command_writes_the_model_that_it_reports_on(folder, monkeypatch, capsys):
     seen = count_photos(monkeypatch)
     run_cli(
@@ -122,6 +123,7 @@ def plain(folder):
         return run(folder, folder / "plain")
 
 
+@pytest.mark.slow
 def test_a_killed_run_goes_on_where_it_was(folder, plain, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
         count_photos(patch, stop_after=60)
@@ -140,6 +142,7 @@ def test_a_killed_run_goes_on_where_it_was(folder, plain, monkeypatch):
     assert sum(seen) == 150 - 64
 
 
+@pytest.mark.slow
 def test_past_the_limit_it_trains_through_the_network(folder, plain):
     result = run(folder, max_patches_gb=0, keep_patches="kept")
     assert candidates(result) == pytest.approx(candidates(plain), abs=2e-3)
@@ -159,6 +162,7 @@ def test_two_processes_give_what_one_gives(folder, plain):
     assert two.metrics["after"]["mAP"] == pytest.approx(one.metrics["after"]["mAP"], abs=5e-3)
 
 
+@pytest.mark.slow
 def test_the_model_to_beat_is_before_and_may_stay_unbeaten(folder, plain):
     result = run(folder, ckpt_path=folder / "plain/model.ckpt")
     assert result.metrics["mAP"] == pytest.approx(plain.metrics["after"]["mAP"], abs=2e-3)

@@ -5,6 +5,8 @@ import pytest
 from lightning_debias.data import write_scenes
 from tests.helpers import REPOSITORY
 
+pytestmark = pytest.mark.slow
+
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
 
 

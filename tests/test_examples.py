@@ -15,6 +15,8 @@ from tests.helpers import EXAMPLES, QUIET, read_csv, run_cli, write_voc
 from tests.test_compare_examples import CONFIGS
 from tests.test_recipes import OTHERS, RECIPES
 
+pytestmark = pytest.mark.slow
+
 RUN = "lightning_logs/version_0"
 # The recipes keep their own backbones and image sizes; only widths and depths shrink.
 # Below 16 channels, torch 2.14's channels-last shortcut convolution can crash on a CPU.

@@ -20,6 +20,8 @@ from tests.helpers import REPOSITORY, free_port, make_trainer, run_cli
 from tests.killed_runs import run
 from tests.test_cli import logged, refusal
 
+pytestmark = pytest.mark.slow
+
 CCD = ("CCDHead", [{"class_path": "ConfounderSnapshot", "init_args": {"start_epoch": 2}}, "EMA"])
 FINDER = {"start_epoch": 3, "fraction": 0.5, "min_exclusive": 1}
 SINGH = ("LinearHead", [{"class_path": "BiasDiscovery", "init_args": FINDER}, "FeatureSplit"])
@@ -69,7 +71,6 @@ def other_file_system():
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("moment", MOMENTS)
-@pytest.mark.slow
 def test_the_resumed_run_ends_as_an_unbroken_one(moment, ranks, scenes, other_file_system):
     fit = command(scenes, *MOMENTS[moment], devices=ranks)
     assert in_processes(f"{fit} --trainer.default_root_dir unbroken", ranks) == [0] * ranks
@@ -86,7 +87,6 @@ def test_the_resumed_run_ends_as_an_unbroken_one(moment, ranks, scenes, other_fi
         torch.testing.assert_close(weights(name), weights("unbroken"), atol=0, rtol=0)
 
 
-@pytest.mark.slow
 def test_sigterm_reaches_the_ranks_that_the_command_started(scenes):
     variables = {"PYTHONPATH": str(REPOSITORY), "STOP": "epoch SIGTERM"}
     # The pipe stays open until both ranks are gone, so one that hangs fails the test.
@@ -99,7 +99,6 @@ def test_sigterm_reaches_the_ranks_that_the_command_started(scenes):
     assert (done.returncode, weights()[0]) == (143, 1)
 
 
-@pytest.mark.slow
 def test_a_finished_run_that_is_queued_again_changes_nothing(scenes, capsys, monkeypatch):
     monkeypatch.setenv("HOME", os.path.abspath("home"))
     fit = (
@@ -118,7 +117,6 @@ def test_a_finished_run_that_is_queued_again_changes_nothing(scenes, capsys, mon
     assert "not both" in refusal(capsys, fit, f"--resume true --ckpt_path {before[0]}")
 
 
-@pytest.mark.slow
 def test_two_ranks_validate_a_finished_run_together(scenes):
     fit = f"{command(scenes, 'LinearHead', [], devices=2)} --trainer.max_epochs 1"
     assert [in_processes(fit, 2) for _ in range(2)] == [[0, 0]] * 2
@@ -126,7 +124,6 @@ def test_two_ranks_validate_a_finished_run_together(scenes):
     assert again == pytest.approx(first)
 
 
-@pytest.mark.slow
 def test_a_loss_that_fails_on_one_rank_stops_both(scenes):
     assert in_processes(command(scenes, *CCD, devices=2), 2, POISON="1") == [2, 2]
     assert weights()[0] == 1
@@ -143,7 +140,6 @@ def test_runs_that_start_together_get_their_own_folders():
     assert [RunLogger(".").version for _ in range(3)] == [0, 1, 2]
 
 
-@pytest.mark.slow
 def test_a_fixed_folder_is_not_overwritten(scenes, capsys):
     logger = '{"class_path":"CSVLogger","init_args":{"save_dir":"mine","version":0}}'
     run_cli(fit := f"{command(scenes, *CCD)} --resume false --trainer.logger {logger}")

@@ -120,6 +120,7 @@ def mutated(content, rng):
     return content[:start] + rng.choice([*PIECES, content[start:end] * 2]) + content[end:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
 def test_any_damage_gives_a_table_or_an_input_error(name, tmp_path):
     known, rng = truth(splits=FORMATS[name][1], size=3), random.Random(name)

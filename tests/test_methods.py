@@ -25,6 +25,7 @@ def assert_follows(trained, kind, methods, error=2e-3, **options):
     assert distance(trained, expected) < error * effect
 
 
+@pytest.mark.slow
 @each_module
 @each_method
 def test_fp32(method, kind):
@@ -32,6 +33,7 @@ def test_fp32(method, kind):
     assert_follows(with_callbacks(kind, [method], max_epochs=4), kind, [method], epochs=4)
 
 
+@pytest.mark.slow
 @each_module
 @each_method
 def test_accumulation_with_a_gradient_scaler(method, kind):
@@ -42,6 +44,7 @@ def test_accumulation_with_a_gradient_scaler(method, kind):
     assert_follows(trained, kind, [method], accumulate=2)
 
 
+@pytest.mark.slow
 @each_module
 @each_method
 def test_bf16(method, kind):
@@ -84,6 +87,7 @@ def ranks(tmp_path_factory):
     return [torch.load(folder / f"rank{rank}.pt") for rank in (0, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("title", [*DDP_MODULES, "one-sided"])
 @each_method
 def test_two_processes(method, title, ranks):

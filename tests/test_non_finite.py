@@ -33,6 +33,7 @@ class Poison(Callback):
             module.head.bias.grad.fill_(torch.nan)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("every", [{"every_n_epochs": 1}, {"every_n_train_steps": 2}])
 @pytest.mark.parametrize(
     ("cause", "message"),

@@ -26,6 +26,7 @@ def write(command, text, **options):
         write_text(draft / "a.txt", text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("command", "name"), COMMANDS.items(), ids=lambda text: text.split()[0])
 def test_a_command_replaces_its_result_until_that_is_edited(command, name, scenes, capsys):
     command = f"{command.format(scenes=scenes)} --ckpt_path {save(make_model(image_size=32))}"

@@ -110,6 +110,7 @@ def test_damaged_and_missing_photos_are_skipped_and_counted(damaged):
     ]
 
 
+@pytest.mark.slow
 def test_two_processes_skip_alike(damaged, tmp_path):
     printed = python(
         tmp_path,

@@ -9,8 +9,9 @@ import pytest
 
 from tests.helpers import EXAMPLES, REPOSITORY, run_cli
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_the_wheel_runs_an_example_outside_the_checkout(tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=REPOSITORY, check=True)

@@ -139,6 +139,7 @@ def test_remove_images_drops_exactly_the_cooccurring_ones(workers, scenes):
     assert max(second.values()) - min(second.values()) <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", METHODS)
 def test_a_run_resumed_before_at_or_after_the_start_is_the_unbroken_run(name, scenes, tmp_path):
     def run(ckpt_path=None):
@@ -222,6 +223,7 @@ def test_skew_is_seeded_and_leaves_validation_alone(scenes):
         make_data(scenes, skew=Skew([("disk", "cross")]))
 
 
+@pytest.mark.slow
 def test_discovery_finds_the_planted_pairs_and_feature_split_raises_their_exclusive_ap():
     write_scenes("scenes")
 

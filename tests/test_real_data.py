@@ -11,6 +11,8 @@ from lightning_debias.workflows import audit_files
 from tests.helpers import EXAMPLES, QUIET, read_csv, run_cli
 from tests.test_metadata import write
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("split", "images", "positives", "unlabelled"),

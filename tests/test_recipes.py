@@ -12,6 +12,8 @@ from tests import layouts
 from tests.helpers import EXAMPLES, QUIET, make_model, read_csv, run_cli, save, write_voc
 from tests.layouts import STUFF, THINGS, truth
 
+pytestmark = pytest.mark.slow
+
 RECIPES = {
     "singh_coco_stuff": (layouts.stuff_maps, ("train", "val")),
     "singh_deepfashion": (layouts.deepfashion, ("train", "val", "test")),

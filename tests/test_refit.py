@@ -115,6 +115,7 @@ def test_the_wrong_layer(classifier, message):
         refit(trained(*sample(0)), [], NAMES, classifier, PAIRS)
 
 
+@pytest.mark.slow
 def test_the_command(capsys):
     run_cli(f"fit --config {EXAMPLES}/singh_scenes.yaml --trainer.callbacks [EMA] {QUIET}")
     old, pairs = "lightning_logs/version_0/checkpoints/last.ckpt", "--pairs [[ring,square]]"

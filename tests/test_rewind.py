@@ -93,6 +93,7 @@ def test_mistakes(options, message):
         refit(network(torch.eye(3), sample(0)), [sample(0)], NAMES, "1", PAIRS, **options)
 
 
+@pytest.mark.slow
 def test_the_recommended_overlay_after_a_resumed_run(scenes, capsys, monkeypatch):
     # Tiny runs are too noisy to say which candidate wins, so the last one is made to.
     monkeypatch.setattr(

@@ -53,6 +53,7 @@ def fit_and_copy(model, snapshot, *data, **options):
     return *copies, trainer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pooling", ["backbone", "max"])
 def test_prototypes_are_class_means_of_unaugmented_photos(pooling, scenes):
     model = make_model(head=partial(CCDHead, pooling=pooling))

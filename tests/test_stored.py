@@ -67,6 +67,7 @@ class TestRelease02:
             figures = {key: value for key, value in old.items() if isinstance(value, int | float)}
             assert {key: new[key] for key in figures} == pytest.approx(figures, abs=0.01)
 
+    @pytest.mark.slow
     def test_a_comparison_is_extended_without_training_again(self, capsys):
         stored = json.loads(Path("compared/results.json").read_text())["methods"]
         with open("compare.yaml", "a") as config:

@@ -18,6 +18,7 @@ LISTS += [lambda x: "{" + ",".join(f'"{n}"' if " " in n else n for n in x) + "}"
 LISTS += [lambda x: f"({', '.join(x)})", lambda x: f"ARRAY{x}", lambda x: f"[{';'.join(x)}]"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(150))
 def test_any_mixture_of_habits_gives_the_same_table(seed, tmp_path):
     rng, known = random.Random(seed), truth(seed)

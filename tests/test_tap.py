@@ -160,6 +160,7 @@ class Compiled(OwnFocal):
         self.net = torch.compile(self.net, backend="aot_eager")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "names"),
     [
@@ -313,6 +314,7 @@ def test_an_overflow_does_not_stay_in_the_running_mean():
     assert method._running_mean(features, torch.ones(3, dtype=torch.bool)).tolist() == [2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", METHODS)
 def test_a_foreign_run_resumes_with_the_callbacks_state(name, tmp_path):
     def run(ckpt_path=None, **options):

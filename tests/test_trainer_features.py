@@ -12,6 +12,8 @@ from lightning_debias.network import access
 from tests.every_method import METHODS
 from tests.helpers import make_data, make_model, make_trainer
 
+pytestmark = pytest.mark.slow
+
 PAIRS = [("ring", "square"), ("star", "triangle")]
 every_method = pytest.mark.parametrize("name", METHODS)
 

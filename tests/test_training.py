@@ -109,6 +109,7 @@ def test_logged_scores_are_the_whole_splits_and_are_freed(batch_size, scenes):
     assert model._train_logits.logits == model._eval_logits.logits == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "fp16 with a scaler"])
 def test_ccd_trains_in_low_precision(precision, scenes):
     model = make_model(head=partial(CCDHead, fusion="gate", bias="prior", keep_mean_logits=True))
@@ -120,6 +121,7 @@ def test_ccd_trains_in_low_precision(precision, scenes):
     assert trainer.callback_metrics["val/loss"].isfinite()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_resumed_run_ends_like_an_unbroken_one(workers, scenes, tmp_path):
     def run(ckpt_path=None):
