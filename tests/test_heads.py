@@ -8,6 +8,7 @@ from lightning_debias import CCDHead, InputError, InterventionalHead, LinearHead
 
 D, M, N, TAU, ALPHA = 12, 5, 4, 32, 1 / 32
 FUSIONS = ["identity", "linear", "concat", "gate"]
+AUTHORS = {"fusion": "gate", "gate_bias": True, "subtract_first": True, "pooling": "authors"}
 HAS_IMAGES = torch.tensor([True, True, False, True, True])
 
 
@@ -34,7 +35,7 @@ def equation_6(head, x, context_logits):
         return m
     w = head.projection.weight
     if head.fusion == "gate":
-        return torch.tanh(w @ x) * m
+        return torch.tanh(w @ x + (head.projection.bias if head.gate_bias else 0)) * m
     return w @ (m if head.fusion == "linear" else torch.cat([x, m]))
 
 
@@ -75,7 +76,7 @@ def test_counterfactual_only_is_a_linear_layer_on_the_difference():
     assert_matches(head, head(features), rows)
 
 
-def test_authors_variant_pools_by_maximum_and_subtracts_first():
+def test_max_pooling_takes_the_maximum_throughout():
     head = second_stage(fusion="gate", subtract_first=True, pooling="max")
     maps = torch.rand(3, D, 2, 2)
     rows = []
@@ -86,11 +87,34 @@ def test_authors_variant_pools_by_maximum_and_subtracts_first():
     assert_matches(head, head(maps.mean(dim=(2, 3)), maps), rows)
 
 
-@pytest.mark.parametrize("fusion", FUSIONS)
-@pytest.mark.parametrize("subtract_first", [False, True])
-def test_before_the_snapshot_it_is_the_classifier_alone(fusion, subtract_first):
-    head, features = CCDHead(D, M, fusion=fusion, subtract_first=subtract_first), torch.rand(3, D)
-    logits = head(features)
+@pytest.mark.parametrize("on_transformer", [False, True])
+def test_the_authors_take_the_maximum_only_for_x_and_the_gate(on_transformer):
+    head, maps = second_stage(**AUTHORS), torch.rand(3, D, 2, 2)
+    head.takes_maximum.fill_(not on_transformer)
+    rows = []
+    for image in maps:
+        mean = torch.stack([channel.mean() for channel in image])
+        x = mean if on_transformer else torch.stack([channel.max() for channel in image])
+        context = equation_6(head, x, equation_5(head.context_classifier.weight, mean))
+        rows.append(equation_5(head.classifier.weight, x - context))
+    assert head.projection.bias.any()
+    assert_matches(head, head(maps.mean(dim=(2, 3)), maps), rows)
+
+
+def test_a_step_reads_nothing_back_from_the_device():
+    head, maps = CCDHead(D, M, **AUTHORS).to("meta"), torch.empty(3, D, 2, 2, device="meta")
+    head(maps.mean(dim=(2, 3)), maps).sum().backward()  # A meta tensor has no value to read.
+    assert all(parameter.grad is not None for parameter in head.parameters())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [AUTHORS, *({"fusion": f, "subtract_first": s} for f in FUSIONS for s in (False, True))],
+)
+def test_before_the_snapshot_it_is_the_classifier_alone(options):
+    head, maps = CCDHead(D, M, **options), torch.rand(3, D, 2, 2)
+    features = maps.mean(dim=(2, 3))
+    logits = head(features, maps)
     expected = torch.stack([equation_5(head.classifier.weight, x) for x in features])
     torch.testing.assert_close(logits, expected)
     logits.sum().backward()

@@ -54,11 +54,11 @@ def fit_and_copy(model, snapshot, *data, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pooling", ["backbone", "max"])
+@pytest.mark.parametrize("pooling", ["max", "authors"])
 def test_prototypes_are_class_means_of_unaugmented_photos(pooling, scenes):
     model = make_model(head=partial(CCDHead, pooling=pooling))
     data = make_data(scenes, image_size=64, augment="cutout_randaugment")
-    before, _, _ = fit_and_copy(model, ConfounderSnapshot(1), data, max_epochs=3)
+    before, _, _ = fit_and_copy(model, ConfounderSnapshot(1), data)
     photos = PhotoDataset(read_labels(scenes, "train"), build_transform(model.preprocessing))
     images, targets = whole(DataLoader(photos))
     maps = before.backbone.network.forward_features(images)
@@ -111,10 +111,12 @@ def test_idle_parameters_start_afresh_and_then_train(scenes):
     }
 
 
-@pytest.mark.parametrize("keep", [False, True])
-def test_keep_mean_logits(keep, scenes):
-    model = make_model(head=partial(CCDHead, bias="prior", keep_mean_logits=keep))
-    data = make_data(scenes)
+@pytest.mark.parametrize(
+    ("keep", "pooling"), [(False, "backbone"), (True, "backbone"), (True, "authors")]
+)
+def test_keep_mean_logits(keep, pooling, scenes):
+    model = make_model(head=partial(CCDHead, bias="prior", keep_mean_logits=keep, pooling=pooling))
+    data = make_data(scenes, image_size=40)  # The map is 2 x 2.
     *models, _ = fit_and_copy(model, ConfounderSnapshot(1), data)
     images, _ = whole(data.plain_train_dataloader())
     before, after = (logits_of(each, images) for each in models)

@@ -1,12 +1,12 @@
 """CCD's confounder set: each class's mean features, from a model early in training."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.seed import isolate_rng
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_debias.callbacks.tap.passes import (
     evaluating,
@@ -37,7 +37,7 @@ class ConfounderSnapshot(StageCallback):
 
     Args:
         start_epoch: How many epochs come before the snapshot. Liu et al. use 5 for CNNs and 2 for
-            transformers.
+            transformers, and "paper" chooses so.
         restart: Also restart MultiLabelClassifier's optimiser and schedule, as the authors' code
             does.
         head: The head's name, where the module holds more than one.
@@ -50,19 +50,25 @@ class ConfounderSnapshot(StageCallback):
 
     def __init__(
         self,
-        start_epoch: int = 5,
+        start_epoch: int | Literal["paper"] = 5,
         restart: bool = False,
         head: str | None = None,
         network: str | None = None,
         inputs: BatchKey = 0,
         targets: BatchKey = 1,
     ) -> None:
-        super().__init__(start_epoch)
+        super().__init__(5 if start_epoch == "paper" else start_epoch)
+        self._follows_paper = start_epoch == "paper"
         self.restart = restart
         self.head = head
         self.network = network
         self.inputs = inputs
         self.targets = targets
+
+    def first_epoch(self, trainer: Trainer, module: LightningModule) -> int:
+        """Return the number of the second stage's first epoch."""
+        is_early = self._follows_paper and _is_transformer(module)
+        return 2 if is_early else super().first_epoch(trainer, module)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Plan the optimiser's restart, before the module builds its schedule."""
@@ -80,6 +86,8 @@ class ConfounderSnapshot(StageCallback):
         find_network(pl_module, self.network)
         if not head.active:
             super().on_fit_start(trainer, pl_module)
+            if head.pooling == "authors":
+                head.takes_maximum.fill_(not _is_transformer(pl_module))
         elif not trainer.ckpt_path:
             rank_zero_info("The CCDHead already has prototypes, and keeps them.")
 
@@ -129,11 +137,11 @@ class ConfounderSnapshot(StageCallback):
         with evaluating(trainer):
             for output in network.run(training_batches(trainer), self.inputs, at_head=True):
                 present = (pick_targets(output.batch, self.targets, len(sums)) > 0.5).float()
-                x = head.pool(*output.head_inputs).float()
-                sums += present.T @ x
+                pooled = torch.stack(head.pool_both(*output.head_inputs)).float()
+                sums += present.T @ pooled[0]
                 counts += present.sum(dim=0)
                 if head.keep_mean_logits:
-                    features.append(x.cpu())
+                    features.append(pooled.cpu())
         return sum_over_ranks(sums), sum_over_ranks(counts), features
 
     def _report_empty_classes(self, trainer: Trainer, counts: Tensor) -> None:
@@ -157,11 +165,15 @@ class ConfounderSnapshot(StageCallback):
         return heads[0]
 
 
+def _is_transformer(module: nn.Module) -> bool:
+    return any(hasattr(layer, "patch_embed") for layer in module.modules())
+
+
 @torch.no_grad()
 def _restore_mean_logits(head: CCDHead, features: list[Tensor]) -> None:
     bias = head.classifier.bias
     change = torch.zeros_like(bias, dtype=torch.float32)
-    for x in features:
-        change += head.logit_change(x.to(bias)).sum(dim=0)
-    images = change.new_tensor(sum(len(x) for x in features))
+    for pooled in features:
+        change += head.logit_change(*pooled.to(bias)).sum(dim=0)
+    images = change.new_tensor(sum(len(pooled[0]) for pooled in features))
     bias.sub_(sum_over_ranks(change) / sum_over_ranks(images))

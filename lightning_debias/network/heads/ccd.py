@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_debias.errors import InputError, check_choice
-from lightning_debias.network.heads.interventional import InterventionalHead
+from lightning_debias.network.heads.interventional import InterventionalHead, without_autocast
 from lightning_debias.network.heads.linear import LinearHead
 from lightning_debias.network.heads.start import Bias
 
 Fusion = Literal["identity", "linear", "concat", "gate"]
-Pooling = Literal["backbone", "max"]
+Pooling = Literal["backbone", "max", "authors"]
 
 
 class CCDHead(nn.Module):
@@ -31,7 +31,9 @@ class CCDHead(nn.Module):
             tanh(W·x) ⊗ M.
         intervention: False gives Table 5's counterfactual-only row, a linear layer on x - x^m.
         subtract_first: Normalise x - x^m, as the authors' code does, instead of each apart.
-        pooling: "max" takes x as each channel's maximum over the map, as the authors' code does.
+        pooling: "authors" takes each channel's maximum over the map as x after the snapshot, as
+            their code does; the context classifier and the prototypes keep the backbone's pooling.
+            "max" takes the maximum throughout.
         redraw_classifier: Start the classifier from random weights at the snapshot, as the
             authors' code does.
         bias: Add a term for each class, which Eq. 7 lacks. It starts at zero, or with "prior" at
@@ -39,16 +41,20 @@ class CCDHead(nn.Module):
         keep_mean_logits: At the snapshot, move the bias so that each class's mean logit over the
             training images stays as it was.
         init_scale: Scales the classifier's random starting weights.
+        gate_bias: Make the gate tanh(W·x + b), as the authors' code does.
 
     Attributes:
         prototypes: The (M, D) confounders c_i.
         has_prototype: (M,) flags. A class with no training image takes no part in the context.
         active: Whether the snapshot has been taken.
+        takes_maximum: Only with pooling="authors". ``ConfounderSnapshot`` clears it on a
+            transformer, where they take no maximum.
     """
 
     prototypes: Tensor
     has_prototype: Tensor
     active: Tensor
+    takes_maximum: Tensor
 
     def __init__(
         self,
@@ -65,6 +71,7 @@ class CCDHead(nn.Module):
         bias: Bias = False,
         keep_mean_logits: bool = False,
         init_scale: float = 1.0,
+        gate_bias: bool = False,
     ) -> None:
         super().__init__()
         check_choice("fusion", fusion, get_args(Fusion))
@@ -73,13 +80,13 @@ class CCDHead(nn.Module):
             raise InputError("keep_mean_logits moves the bias, so it needs bias=True or 'prior'.")
         self.num_heads, self.tau, self.alpha = num_heads, tau, alpha
         self.bias, self.init_scale = bias, init_scale
-        self.fusion = fusion
+        self.fusion, self.gate_bias = fusion, gate_bias
         self.intervention = intervention
         self.subtract_first = subtract_first
         self.pooling = pooling
         self.redraw_classifier = redraw_classifier
         self.keep_mean_logits = keep_mean_logits
-        self.needs_feature_map = pooling == "max"
+        self.needs_feature_map = pooling != "backbone"
         self.needs_prior = bias == "prior"
 
         self.classifier: InterventionalHead | LinearHead = (
@@ -89,32 +96,45 @@ class CCDHead(nn.Module):
         )
         self.context_classifier = copy.deepcopy(self.classifier)
         width = in_features * (2 if fusion == "concat" else 1)
-        self.projection = None if fusion == "identity" else nn.Linear(width, in_features, False)
+        biased = gate_bias and fusion == "gate"
+        self.projection = None if fusion == "identity" else nn.Linear(width, in_features, biased)
         self.register_buffer("prototypes", torch.zeros(num_classes, in_features))
         self.register_buffer("has_prototype", torch.zeros(num_classes, dtype=torch.bool))
         self.register_buffer("active", torch.tensor(False))
+        if pooling == "authors":
+            self.register_buffer("takes_maximum", torch.tensor(True))
 
     def forward(self, features: Tensor, feature_map: Tensor | None = None) -> Tensor:
         """Return the (B, M) logits, from pooled features (B, D) or the map (B, D, H, W)."""
-        return self._classify(self.pool(features, feature_map))
+        return self._classify(*self.pool_both(features, feature_map))
 
     def pool(self, features: Tensor, feature_map: Tensor | None = None) -> Tensor:
-        """Return x, the (B, D) features that the head works on."""
+        """Return the (B, D) features of the first stage, P(c_i | x) and the prototypes."""
+        return self.pool_both(features, feature_map)[0]
+
+    def pool_both(self, features: Tensor, feature_map: Tensor | None = None) -> tuple[Tensor, ...]:
+        """Return what ``pool`` does, and then the second stage's x if that is another."""
         if not self.needs_feature_map:
-            return features
+            return (features,)
         if feature_map is None:
-            raise InputError("pooling='max' needs the map: call head(features, feature_map).")
+            raise InputError(
+                f"pooling={self.pooling!r} needs the map: call head(features, feature_map). "
+                "Without one, use pooling='backbone'."
+            )
         if feature_map.shape[1] != self.prototypes.shape[1]:
             raise InputError(
-                f"pooling='max' needs a map of {self.prototypes.shape[1]} channels, but this one "
-                f"has {feature_map.shape[1]}: the backbone has layers after its pooling. "
+                f"pooling={self.pooling!r} needs a map of {self.prototypes.shape[1]} channels, but "
+                f"this one has {feature_map.shape[1]}: the backbone has layers after its pooling. "
                 "Use pooling='backbone'."
             )
-        return feature_map.amax(dim=(2, 3))
+        peak = feature_map.amax(dim=(2, 3))
+        if self.pooling == "max":
+            return (peak,)
+        return features, torch.where(self.takes_maximum, peak, features)
 
-    def context(self, x: Tensor) -> Tensor:
-        """Return x^m = f_s(x, M), where M = Σ P(c_i | x) c_i (Eq. 6)."""
-        logits = self.context_classifier(x)
+    def context(self, x: Tensor, pooled: Tensor | None = None) -> Tensor:
+        """Return x^m = f_s(x, M), where M = Σ P(c_i | x) c_i (Eq. 6). P reads ``pooled``, or x."""
+        logits = self.context_classifier(x if pooled is None else pooled)
         logits = logits.masked_fill(~self.has_prototype, torch.finfo(logits.dtype).min)
         mixture: Tensor = logits.softmax(dim=-1).to(x.dtype) @ self.prototypes
         if self.projection is None:
@@ -125,12 +145,13 @@ class CCDHead(nn.Module):
         fused: Tensor = self.projection(inputs)
         return fused
 
-    def _classify(self, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False):
-            x = x.to(self.prototypes.dtype)
+    def _classify(self, pooled: Tensor, later: Tensor | None = None) -> Tensor:
+        with without_autocast(pooled):
+            pooled = pooled.to(self.prototypes.dtype)
+            x = pooled if later is None else torch.where(self.active, later.to(pooled), pooled)
             # The context is multiplied by zero before the snapshot rather than skipped: DDP then
             # sees every parameter in every step, and no flag is read back from the GPU.
-            context = self.context(x)
+            context = self.context(x, pooled)
             classifier = self.classifier
             if isinstance(classifier, InterventionalHead) and not self.subtract_first:
                 return classifier.project(
@@ -163,8 +184,8 @@ class CCDHead(nn.Module):
             renewed += self.classifier.parameters()
         return renewed
 
-    def logit_change(self, x: Tensor) -> Tensor:
-        """Return by how much ``activate`` has just moved the (B, M) logits of pooled features."""
+    def logit_change(self, x: Tensor, later: Tensor | None = None) -> Tensor:
+        """Return by how much ``activate`` has just moved the (B, M) logits of ``pool_both``."""
         # At that moment, the context classifier is the first stage's classifier.
         before: Tensor = self.context_classifier(x)
-        return self._classify(x) - before
+        return self._classify(x, later) - before

@@ -11,6 +11,11 @@ from lightning_debias.network.heads.start import Bias, Classifier
 _NORM_FLOOR = 1e-6
 
 
+def without_autocast(like: Tensor) -> torch.autocast:
+    """Return a block that turns autocast off on a tensor's device. The meta device has none."""
+    return torch.autocast("cpu" if like.is_meta else like.device.type, enabled=False)
+
+
 class InterventionalHead(Classifier):
     """The logits τ/N · Σₙ wₙ·xₙ / ((‖wₙ‖ + α) ‖xₙ‖), over N slices of the features.
 
@@ -60,7 +65,7 @@ class InterventionalHead(Classifier):
 
     def project(self, directions: Tensor) -> Tensor:
         """Return τ/N · Σₙ wₙ·dₙ / (‖wₙ‖ + α), for (B, D) directions that are left as they are."""
-        with torch.autocast(directions.device.type, enabled=False):
+        with without_autocast(directions):
             weight = self._slices(self.weight)
             weight = weight / (weight.norm(dim=-1, keepdim=True) + self.alpha).clamp(_NORM_FLOOR)
             logits: Tensor = self.tau / self.num_heads * F.linear(directions, weight.flatten(-2))
