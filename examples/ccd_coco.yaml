@@ -5,6 +5,8 @@
 recipe_batch_size: 512 # 4 GPUs x 32 images x 4 steps of accumulation
 data:
   root: data/coco
+  year: 2014
+  strict_year: false # Other data is read too, with a note.
   stuff: false # The 80 objects, even if COCO-Stuff is in the same folder.
   image_size: 448
   batch_size: 32 # A device. Meant for a 16 GB V100.

@@ -1,13 +1,10 @@
 # An overlay on ccd_coco.yaml: Table 1's Swin-L, pretrained on ImageNet-22k.
+# The loss, rate and batch stay the paper's. docs/methods/ccd.md has those of the authors' README.
 data:
   image_size: 384
   batch_size: 4
 model:
   backbone: swin_large_patch4_window12_384.ms_in22k
-  loss:
-    class_path: AsymmetricLoss
-    init_args: {gamma_neg: 1, gamma_pos: 0, clip: 0}
-  lr: 5.0e-5
 trainer:
   accumulate_grad_batches: 32
   callbacks:

@@ -3,7 +3,7 @@ data:
   image_size: 224
   batch_size: 16
 model:
-  backbone: vit_large_patch16_224.augreg_in21k
+  backbone: vit_large_patch16_224.orig_in21k
 trainer:
   accumulate_grad_batches: 8
   callbacks:

@@ -1,6 +1,7 @@
 """Every shipped comparison."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -70,13 +71,24 @@ def test_unrel_is_scored_with_the_coco_stuff_runs(tmp_path, capsys):
 
 @pytest.mark.slow
 def test_a_table_without_pairs(scenes, capsys):
+    for file in shutil.copytree(scenes, Path("coco")).glob("annotations/*2017.json"):
+        split = file.stem.removeprefix("instances_")
+        Path("coco", split).rename(f"coco/{split}".replace("2017", "2014"))
+        file.rename(str(file).replace("2017", "2014"))
     run_cli(
-        f"compare --config examples/tables/liu_coco.yaml --out out --data.root {scenes} {SMALL}",
+        f"compare --config examples/tables/liu_coco.yaml --out out --data.root coco {SMALL}",
         "--trainer.max_epochs 6 --trainer.limit_train_batches 1 --only standard,ccd --seed 0",
     )
     assert "paper 84.0" in capsys.readouterr().out
     assert methods()["ccd"]["exclusive_mAP"] is None
     assert list(methods()["ccd"]["differences"]) == ["mAP"]
+
+
+@pytest.mark.parametrize("name", ["liu_coco", "liu_ablations"])
+def test_2014s_figures_are_not_printed_beside_another_year(name, scenes, capsys):
+    with pytest.raises(SystemExit):
+        run_cli(f"compare --config examples/tables/{name}.yaml --out out --data.root {scenes}")
+    assert "holds the releases [2017], and year is 2014" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Every shipped YAML, through the real CLI."""
 
+import json
 import logging
 import runpy
 import sys
@@ -10,9 +11,10 @@ import yaml
 
 from lightning_debias import CCDHead, InterventionalHead, LinearHead, load_model
 from lightning_debias.bias import read_pairs
-from lightning_debias.data import write_scenes
+from lightning_debias.data import read_labels, write_scenes
 from tests.helpers import EXAMPLES, QUIET, read_csv, run_cli, write_voc
 from tests.test_compare_examples import CONFIGS
+from tests.test_readers import coco_content, write_coco
 from tests.test_recipes import OTHERS, RECIPES
 
 pytestmark = pytest.mark.slow
@@ -28,7 +30,7 @@ OVERLAYS = {
     "small": (RESNET, 128, CCDHead),
     "ccd_576": (RESNET, 576, CCDHead),
     "ccd_vit_l": (VIT, 224, CCDHead),
-    "ccd_swin_b": (SWIN, 384, CCDHead),
+    "ccd_swin_b ccd_authors": (SWIN, 384, CCDHead),
     "ccd_swin_l": (SWIN, 384, CCDHead),
     "small ccd_authors": (RESNET, 128, CCDHead),
     "small ablations/baseline": (RESNET, 128, LinearHead),
@@ -63,17 +65,24 @@ def test_no_example_is_left_out():
 @pytest.mark.parametrize("overlays", OVERLAYS)
 def test_recipe(overlays, scenes, capsys, caplog):
     shrink, size, head = OVERLAYS[overlays]
+    start = 5 if shrink == RESNET and overlays in ("", "ccd_576", "small ccd_authors") else 2
     with caplog.at_level(logging.INFO):
         run_cli(
             "fit",
             *(f"--config {EXAMPLES}/{name}.yaml" for name in ["ccd_coco", *overlays.split()]),
             f"--data.root {scenes} --data.val_fraction 0.85 --data.batch_size 2 {QUIET}",
-            f"--model.pretrained false --model.backbone_args {shrink} --trainer.max_epochs 6",
+            f"--model.pretrained false --model.backbone_args {shrink}",
+            f"--trainer.max_epochs {start + 1} --trainer.check_val_every_n_epoch {start + 1}",
             "--trainer.limit_train_batches 1 --trainer.limit_val_batches 2",
         )
     model = load_model(f"{RUN}/checkpoints/best.ckpt")
     assert (type(model.head), model.preprocessing.image_size) == (head, size)
-    assert head is not CCDHead or model.head.active
+    if head is CCDHead:
+        assert model.head.active
+        assert f"snapshot after {start} epochs" in caplog.text
+    if "authors" in overlays:
+        assert model.head.takes_maximum == (shrink == RESNET)
+    assert caplog.text.count("holds only the release of 2017") == 1
     assert timm.get_pretrained_cfg(model.backbone.name).has_weights
     assert "AP by class" in capsys.readouterr().out
     assert "in fp32" in caplog.text
@@ -85,6 +94,31 @@ def test_four_gpus_make_the_papers_batch(name):
     base, recipe = (yaml.safe_load((EXAMPLES / n).read_text()) for n in ("ccd_coco.yaml", name))
     data, trainer = (base[key] | recipe.get(key, {}) for key in ("data", "trainer"))
     assert 4 * data["batch_size"] * trainer["accumulate_grad_batches"] == base["recipe_batch_size"]
+
+
+@pytest.mark.parametrize(
+    ("years", "read", "note"),
+    [([2014, 2017], "train2014", ""), ([2017], "train2017", "of 2017"), ([], "VOC2007", "of 2007")],
+)
+def test_the_coco_recipe_takes_2014_or_says_what_it_took(years, read, note, tmp_path, caplog):
+    for year in years:
+        write_coco(tmp_path, coco_content(), f"train{year}")
+    if not years:
+        write_voc(tmp_path, {"train": {"dog": [1, -1]}})
+    data = yaml.safe_load((EXAMPLES / "ccd_coco.yaml").read_text())["data"]
+    with caplog.at_level(logging.INFO):
+        table = read_labels(tmp_path, **{key: data[key] for key in ("year", "strict_year")})
+    assert read in table.paths[0].parts
+    assert caplog.text.count(f"{note}. The scores cannot be compared") == bool(note)
+
+
+@pytest.mark.parametrize("name", ["labels.csv", "mine.json"])
+def test_a_loose_year_lets_other_labels_through(name, tmp_path, caplog):
+    (tmp_path / "labels.csv").write_text("image,labels\na.jpg,dog\nb.jpg,cat\n")
+    (tmp_path / "mine.json").write_text(json.dumps(coco_content()))
+    with caplog.at_level(logging.INFO):
+        assert len(read_labels(tmp_path / name, year=2014, strict_year=False))
+    assert caplog.text.count("published for 2014") == 1
 
 
 def test_the_quick_start_learns_its_scenes():

@@ -2,9 +2,11 @@
 #
 #   lightning compare --config examples/tables/liu_ablations.yaml --data.root ~/data/coco \
 #       --out liu_ablations
-title: "CCD's parts, on COCO"
-source: Liu et al., CVPR 2022
-recipe: ../ccd_coco.yaml
+title: "CCD's parts, on COCO 2014"
+source: Liu et al., CVPR 2022, on COCO 2014
+recipe:
+  - ../ccd_coco.yaml
+  - data: {year: 2014, strict_year: true}
 figures: [mAP, CF1, OF1]
 methods:
   standard:

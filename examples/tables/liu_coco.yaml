@@ -2,9 +2,11 @@
 #
 #   lightning compare --config examples/tables/liu_coco.yaml --data.root ~/data/coco \
 #       --out liu_coco
-title: "COCO"
-source: Liu et al., CVPR 2022
-recipe: ../ccd_coco.yaml
+title: "COCO 2014"
+source: Liu et al., CVPR 2022, on COCO 2014
+recipe:
+  - ../ccd_coco.yaml
+  - data: {year: 2014, strict_year: true}
 figures: [mAP, CP, CR, CF1, OP, OR, OF1,
   top3_CP, top3_CR, top3_CF1, top3_OP, top3_OR, top3_OF1]
 methods:

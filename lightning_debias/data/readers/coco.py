@@ -100,6 +100,8 @@ def _is_coco(file: Path) -> bool:
 def _exports(files: list[Path], root: Path, options: ReadOptions) -> Found:
     # CVAT writes instances_*.json beside files for other tasks.
     files = [file for file in files if file.name.startswith("instances_")] or files
+    if not any(str(options.year) in file.name for file in files):
+        options.note_other_release(f"{files[0].name} is not of that release")
     return _found(files_by_split(files, root), options, [])
 
 

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, get_args
 
 from lightning_debias.errors import InputError, check_at_least, check_choice, some
+from lightning_debias.runtime.notes import announce
 
 Format = Literal[
     "coco",
@@ -67,6 +69,7 @@ class ReadOptions:
             begins, as in {age: [40, 65]}. 0 keeps its values. By default, four bins.
         single_label: Whether each photo has exactly one class, so that a column of 0 and 1 is two
             classes. By default, class folders do.
+        strict_year: Whether data that is not of that year is refused. If not, it gets a note.
     """
 
     format: Format | None = None
@@ -89,6 +92,7 @@ class ReadOptions:
     context_table: str | Path | None = None
     context_bins: dict[str, int | list[float]] | None = None
     single_label: bool | None = None
+    strict_year: bool = True
 
     def __post_init__(self) -> None:
         """Check the values."""
@@ -135,6 +139,9 @@ class ReadOptions:
             if field.name == "group_column" and self.context_table:
                 continue
             value, formats = getattr(self, field.name), _FORMATS_OF.get(field.name, (format,))
+            if field.name == "year" and format not in formats and not self.strict_year:
+                self.note_other_release(f"these are {format} labels")
+                continue
             # Any format can go without COCO-Stuff.
             if format not in formats and value not in (field.default, []) and value is not False:
                 instead = " Give group_pattern instead." if field.name == "group_column" else ""
@@ -163,11 +170,27 @@ class ReadOptions:
 
     def choose_year(self, years: Collection[int], path: Path) -> int:
         """Return the release to read, of those found at ``path``."""
-        if self.year is None and len(years) == 1:
-            return next(iter(years))
+        if len(years) == 1 and not (self.year and self.strict_year):
+            (year,) = years
+            if year != self.year:
+                self.note_other_release(f"{path} holds only the release of {year}")
+            return year
         if self.year is None or self.year not in years:
             raise InputError(
                 f"{path} holds the releases {sorted(years)}, and year is {self.year}. "
                 f"Choose one, as in --data.year {min(years)}."
             )
         return self.year
+
+    def note_other_release(self, reason: str) -> None:
+        """Say that the data is not of ``year``, if one is set. Two readers may find that out."""
+        if self.year and reason not in self._noted:
+            self._noted.add(reason)
+            announce(
+                f"year is {self.year}, but {reason}. The scores cannot be compared with figures "
+                f"published for {self.year}."
+            )
+
+    @cached_property
+    def _noted(self) -> set[str]:
+        return set()
