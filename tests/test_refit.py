@@ -6,10 +6,12 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score, precision_score, recall_score
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 from lightning_debias import InputError, load_model, refit
-from lightning_debias.workflows.refitting.features import Features
-from lightning_debias.workflows.refitting.rows import Setting, fit_changes
+from lightning_debias.network.network import Network
+from lightning_debias.workflows.refitting.features import Features, read_features
+from lightning_debias.workflows.refitting.rows import Setting, fit_afresh, fit_changes
 from tests.helpers import EXAMPLES, QUIET, read_csv, run_cli
 
 NAMES, PAIRS = ["skis", "person", "snow"], [("skis", "person")]
@@ -127,3 +129,50 @@ def test_the_command(capsys):
     run_cli(f"validate --ckpt_path new.ckpt {QUIET}")
     scores = [read_csv(f"lightning_logs/version_{n}/metrics.csv")[-1] for n in (1, 2)]
     assert float(scores[1]["val/exclusive_mAP"]) > float(scores[0]["val/exclusive_mAP"])
+
+
+def spill(monkeypatch):
+    """Make a few hundred images many: they go to disk after a while, and are read in blocks."""
+    monkeypatch.setattr("lightning_debias.workflows.refitting.features._BYTES_IN_MEMORY", 3000)
+    monkeypatch.setattr("lightning_debias.workflows.refitting.features._IMAGES_AT_ONCE", 400)
+    monkeypatch.setattr("lightning_debias.workflows.refitting.regression._SAMPLE", 900)
+
+
+def in_batches(*tensors):
+    return list(zip(*(tensor.split(170) for tensor in tensors), strict=True))
+
+
+@pytest.mark.parametrize("task", ["multilabel", pytest.param("multiclass", marks=pytest.mark.slow)])
+def test_features_on_disk_give_the_same_layer(task, monkeypatch):
+    model, (images, labels) = trained(*sample(0)), sample(1, images=2000)
+    batches, options = in_batches(images, labels), {"pairs": PAIRS, "max_cooccur_loss": 0.03}
+    if task == "multiclass":
+        batches = in_batches(images, (labels[:, 0] + labels[:, 2]).long(), labels[:, 1:2])
+        options = {"contexts": 2, "context_names": ["night"]}
+    other = copy.deepcopy(model)
+    expected = refit(model, batches, NAMES, "1", **options)
+    spill(monkeypatch)
+    stored = read_features(Network.of(other, NAMES, "1"), batches)
+    assert stored.values.tolist() == list(range(2000))
+    assert stored.read(torch.tensor([7, 8, 1999, 0])).equal(images[[7, 8, 1999, 0]])
+    result = refit(other, batches, NAMES, "1", **options)
+    assert result.changed
+    assert result.after == pytest.approx(expected.after, abs=0.005)
+    torch.testing.assert_close(other[1](images), model[1](images), atol=0.1, rtol=0.01)
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_the_regression_runs_on_the_models_device(is_kept, monkeypatch):
+    """Fake tensors have no values to search by, but refuse to mix devices."""
+    losses, regression = [], "lightning_debias.workflows.refitting.regression"
+    monkeypatch.setattr(torch.optim.LBFGS, "step", lambda _, closure: losses.append(closure()))
+    monkeypatch.setattr(f"{regression}._has_room", lambda _: is_kept)
+    monkeypatch.setattr("lightning_debias.bias.groups.pair_columns", lambda *_: ([0], [1]))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        values, labels = torch.zeros(50, 4), torch.zeros(50, 3, dtype=torch.int8)
+        seen = Features(values, labels.float(), labels, device=torch.device("meta"))
+        (layer,) = fit_afresh(seen, [1.0], "multiclass")
+        changes = fit_changes(seen, [(0, 1)], [Setting(1, 10, 0.3)])
+        results = [*layer, *changes, seen.linear(*layer)]
+    assert [(loss.device.type, loss.dtype) for loss in losses] == [("meta", torch.float32)] * 2
+    assert {result.device.type for result in results} == {"cpu"}

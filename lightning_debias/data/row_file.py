@@ -4,9 +4,12 @@ import math
 import os
 import tempfile
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,12 +26,13 @@ class RowFile:
     path: Path
     shape: tuple[int, ...]
     dtype: torch.dtype = torch.float16
+    is_temporary: bool = False
 
     @classmethod
-    def temporary(cls, shape: tuple[int, ...]) -> "RowFile":
+    def temporary(cls, shape: tuple[int, ...], dtype: torch.dtype = torch.float16) -> "RowFile":
         """Return one in the temp folder, which is deleted when it is no longer used."""
         folder = tempfile.TemporaryDirectory()
-        rows = cls(Path(folder.name, "rows"), shape)
+        rows = cls(Path(folder.name, "rows"), shape, dtype, is_temporary=True)
         weakref.finalize(rows, folder.cleanup)
         return rows
 
@@ -38,23 +42,32 @@ class RowFile:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def write(self, rows: Tensor, values: Tensor) -> None:
-        """Put (B, *shape) values at (B,) rows, and wait until they are on the disk."""
-        arrays = values.to("cpu", self.dtype).contiguous().numpy()
+        """Put (B, *shape) values at (B,) rows. A lasting file waits until they are on the disk."""
+        values = values.to("cpu", self.dtype).contiguous()
         with writing_to(self.path):
             self.path.touch()
             with self.path.open("r+b") as file:
-                for row, array in zip(rows.tolist(), arrays, strict=True):
-                    file.seek(row * self.row_bytes)
-                    file.write(array.tobytes())
-                file.flush()
-                os.fsync(file.fileno())
+                for offset, run in self._runs(rows, values):
+                    file.seek(offset)
+                    file.write(run)
+                if not self.is_temporary:
+                    file.flush()
+                    os.fsync(file.fileno())
 
     def read(self, rows: Tensor) -> Tensor:
         """Return (B,) rows. One that was never written is all zeros."""
-        values = torch.zeros(len(rows), math.prod(self.shape), dtype=self.dtype)
+        values = torch.zeros(len(rows), *self.shape, dtype=self.dtype)
         if self.path.exists():
-            with self.path.open("rb", buffering=0) as file:
-                for row, array in zip(rows.tolist(), values.numpy(), strict=True):
-                    file.seek(row * self.row_bytes)
-                    file.readinto(array.data)
-        return values.view(len(rows), *self.shape)
+            with self.path.open("rb") as file:
+                for offset, run in self._runs(rows, values):
+                    file.seek(offset)
+                    file.readinto(run)
+        return values
+
+    def _runs(self, rows: Tensor, values: Tensor) -> Iterator[tuple[int, memoryview]]:
+        """Yield where each run of consecutive rows begins in the file, and its values' bytes."""
+        numbers, size = rows.numpy(), self.row_bytes
+        data = values.numpy().reshape(len(rows) * math.prod(self.shape)).view(np.uint8).data
+        starts = np.flatnonzero(np.diff(numbers, prepend=-2) != 1).tolist()
+        for start, end in pairwise([*starts, len(rows)]):
+            yield int(numbers[start]) * size, data[start * size : end * size]

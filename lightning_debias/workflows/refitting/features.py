@@ -1,9 +1,10 @@
-"""The one pass that a refit makes over the images."""
+"""The one pass that a refit makes over the images, and what it keeps of them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_debias.bias.labels import checked
@@ -13,25 +14,30 @@ from lightning_debias.network.heads import LocalHead
 from lightning_debias.network.network import Network
 from lightning_debias.training.batches import Layout, has_indices, units_of
 
+_BYTES_IN_MEMORY = 700_000_000  # COCO's training photos fit, with 2,048 features each.
+_IMAGES_AT_ONCE = 2048
+
 
 class Features(NamedTuple):
     """What one pass keeps of N images.
 
     Attributes:
-        values: The classifier's (N, D) input, or for a local head the images' rows in ``patches``.
+        values: The classifier's input, or else the images' (N,) rows in ``file``.
         logits: Its (N, M) output.
         targets: The (N, M + K) labels of the classes, and then of the other contexts.
-        patches: A local head's input, which is too large for memory.
+        file: Holds that input if it is too large for memory, as a local head's patches always are.
         units: The numbers of the images' patients or videos, if those are known.
         has_indices: Whether the loader gave each image's one class as a number.
+        device: Where to compute with them. They are kept on the CPU.
     """
 
     values: Tensor
     logits: Tensor
     targets: Tensor
-    patches: RowFile | None = None
+    file: RowFile | None = None
     units: Tensor | None = None
     has_indices: bool = False
+    device: torch.device = torch.device("cpu")
 
     @property
     def labels(self) -> Tensor:
@@ -40,40 +46,68 @@ class Features(NamedTuple):
 
     def select(self, rows: Tensor) -> "Features":
         """Return some of the images."""
+        values, logits, targets = (part[rows] for part in self[:3])
         units = None if self.units is None else self.units[rows]
-        return Features(
-            self.values[rows],
-            self.logits[rows],
-            self.targets[rows],
-            self.patches,
-            units,
-            self.has_indices,
-        )
+        return self._replace(values=values, logits=logits, targets=targets, units=units)
+
+    def read(self, rows: Tensor | slice) -> Tensor:
+        """Return the classifier's input for some of the images."""
+        return self.file.read(self.values[rows]) if self.file else self.values[rows]
+
+    def blocks(self) -> Iterator[tuple[slice, Tensor]]:
+        """Yield a few images' rows at a time, and that input on the device."""
+        for start in range(0, len(self.values), _IMAGES_AT_ONCE):
+            rows = slice(start, start + _IMAGES_AT_ONCE)
+            yield rows, self.read(rows).to(self.device)
+
+    def linear(self, weight: Tensor, bias: Tensor) -> Tensor:
+        """Return what another linear layer makes of the images."""
+        logits = torch.empty(len(self.values), len(bias))
+        weight, bias = weight.to(self.device), bias.to(self.device)
+        for rows, values in self.blocks():
+            logits[rows] = F.linear(values, weight, bias).cpu()
+        return logits
 
 
 def read_features(
     network: Network, loader: Iterable[Any], layout: Layout | None = None
 ) -> Features:
     """Return what a network's last layer is given, and returns, for each of a loader's images."""
-    parts, patches, count, groups = [], None, 0, []
-    layout = layout or Layout.of(loader)
-    outputs = network.run(loader, layout.inputs, at_head=True, title="Reading the features")
-    for batch, logits, given in outputs:
-        known = layout.labels(batch, network.classes)
-        labels = checked(known.padded(logits), known.values)[1]
-        groups += layout.groups_in(batch)
-        # Copies, because a view such as a class token would keep its whole map alive.
-        kept = [x.to("cpu", torch.float32, copy=True) for x in (given[0], logits, labels)]
-        if isinstance(network.head, LocalHead):
-            found, kept[0] = given[-1].permute(0, 2, 3, 1), count + torch.arange(len(logits))
-            patches = patches or RowFile.temporary(found.shape[1:])
-            patches.write(kept[0], found)
-        parts.append(kept)
-        count += len(logits)
+    layout, groups = layout or Layout.of(loader), list[Any]()
+
+    def batches() -> Iterator[Features]:
+        outputs = network.run(loader, layout.inputs, at_head=True, title="Reading the features")
+        for batch, logits, given in outputs:
+            known = layout.labels(batch, network.classes)
+            labels = checked(known.padded(logits), known.values)[1].to("cpu", torch.int8)
+            groups.extend(layout.groups_in(batch))
+            is_local = isinstance(network.head, LocalHead)
+            values = given[-1].permute(0, 2, 3, 1) if is_local else given[0]
+            yield Features(
+                # A copy, because a view such as a class token would keep its whole map alive.
+                values.to("cpu", torch.float16 if is_local else torch.float32, copy=True),
+                logits.cpu(),
+                labels,
+                has_indices=has_indices(batch, layout.targets, len(network.classes)),
+                device=logits.device,
+            )
+
+    return joined(batches())._replace(units=units_of(loader, groups))
+
+
+def joined(batches: Iterable[Features]) -> Features:
+    """Join batches that are in memory. Their values go to disk as they come, once they are many."""
+    parts, file, count, done, row = list[Features](), None, 0, 0, 0
+    for batch in batches:
+        parts.append(batch)
+        values, count = batch.values, count + len(batch.values)
+        if not file and (values.ndim > 2 or count * values[:1].nbytes > _BYTES_IN_MEMORY):
+            file = RowFile.temporary(values.shape[1:], values.dtype)
+        while file and done < len(parts):
+            rows = torch.arange(row, row := row + len(parts[done].values))
+            file.write(rows, parts[done].values)
+            parts[done], done = parts[done]._replace(values=rows), done + 1
     if not parts:
         raise InputError("The loader gave no images.")
-    values, logits, labels = map(torch.cat, zip(*parts, strict=True))
-    is_single = has_indices(batch, layout.targets, len(network.classes))
-    return Features(
-        values, logits, labels.to(torch.int8), patches, units_of(loader, groups), is_single
-    )
+    values, logits, targets = (torch.cat([part[n] for part in parts]) for n in range(3))
+    return parts[0]._replace(values=values, logits=logits, targets=targets, file=file)

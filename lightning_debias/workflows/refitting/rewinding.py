@@ -58,10 +58,10 @@ def rewound_starts(
             model.load_state_dict(trained, strict=False)
         if share and not held.targets.equal(given.held.targets):
             raise InputError("rewind compares passes over held_out, so that must not shuffle.")
-        if not (seen.values.isfinite().all() and held.values.isfinite().all()):
+        if not all(values.isfinite().all() for part in (seen, held) for _, values in part.blocks()):
             continue
         for weight, bias in fit_afresh(seen, _PENALTIES):
-            scored = (part._replace(logits=part.values @ weight.T + bias) for part in (seen, held))
+            scored = (part._replace(logits=part.linear(weight, bias)) for part in (seen, held))
             yield Start(next(scored), next(scored), share, (weight, bias))
 
 

@@ -1,17 +1,19 @@
-"""Fit a linear classifier's biased rows again, on cached features, in several ways at once."""
+"""Fit a classifier's biased rows again, on cached features, in several ways at once."""
 
 from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_debias.bias.groups import pair_groups
 from lightning_debias.bias.labels import Task
 from lightning_debias.callbacks.context_offset import log_odds_ratios
+from lightning_debias.network.heads import LocalHead
 from lightning_debias.workflows.refitting.features import Features
-from lightning_debias.workflows.refitting.regression import Regression
+from lightning_debias.workflows.refitting.local_rows import local_logits, train_local
+from lightning_debias.workflows.refitting.regression import Objective, Regression
 
 
 class Setting(NamedTuple):
@@ -47,7 +49,7 @@ class Trials(NamedTuple):
         columns: The classes.
         rows: The (S, K, D) changes to their weights.
         biases: The (S, K) changes to their biases.
-        held: Their (S, N, K) new logits on the held-out images.
+        held: Their (N, S, K) new logits on the held-out images.
     """
 
     columns: list[int]
@@ -57,14 +59,27 @@ class Trials(NamedTuple):
 
     def logits(self, earlier: Tensor, place: int) -> Tensor:
         """Return the held-out images' (N, M) logits after one setting."""
-        return earlier.index_copy(1, torch.tensor(self.columns), self.held[place])
+        return earlier.index_copy(1, torch.tensor(self.columns), self.held[:, place])
 
 
-def try_settings(seen: Features, held: Features, pairs: Sequence[tuple[int, int]]) -> Trials:
+def try_settings(
+    head: nn.Module | None, seen: Features, held: Features, pairs: Sequence[tuple[int, int]]
+) -> Trials:
     """Fit each setting on some images, and apply it to the others."""
-    columns, (rows, biases) = biased_columns(pairs), fit_changes(seen, pairs, SETTINGS)
-    changes = [held.values @ row.T + bias for row, bias in zip(rows, biases, strict=True)]
-    return Trials(columns, rows, biases, held.logits[:, columns] + torch.stack(changes))
+    columns, shape = biased_columns(pairs), (len(SETTINGS), -1)
+    if isinstance(head, LocalHead):
+        new = train_local(head, seen, _objective(seen, pairs, SETTINGS), columns)
+        fitted, logits = (local_logits(head, x, new).unflatten(1, shape) for x in (seen, held))
+        earlier = seen.logits[:, columns]
+        shifts = torch.stack([mean_keeping_shift(x, earlier) for x in fitted.unbind(dim=1)])
+        rows, biases = (
+            (after.unflatten(0, shape) - before.detach()[columns]).cpu()
+            for after, before in zip(new, (head.weight, head.bias), strict=True)
+        )
+        return Trials(columns, rows, biases + shifts, logits.add_(shifts))
+    rows, biases = fit_changes(seen, pairs, SETTINGS)
+    changes = held.linear(rows.flatten(0, 1), biases.flatten()).unflatten(1, shape)
+    return Trials(columns, rows, biases, changes.add_(held.logits[:, None, columns]))
 
 
 def biased_columns(pairs: Sequence[tuple[int, int]]) -> list[int]:
@@ -72,15 +87,17 @@ def biased_columns(pairs: Sequence[tuple[int, int]]) -> list[int]:
     return list(dict.fromkeys(biased for biased, _ in pairs))
 
 
-def context_terms(targets: Tensor, pairs: Sequence[tuple[int, int]]) -> tuple[Tensor, Tensor]:
-    """Return the refitted classes' (N, K) context offsets, and where they are exclusive."""
+def _objective(
+    seen: Features, pairs: Sequence[tuple[int, int]], settings: Sequence[Setting]
+) -> Objective:
+    """Return the refitted classes' loss, with the context offset and a weight where exclusive."""
+    targets, columns = seen.targets, biased_columns(pairs)
     groups = pair_groups(targets, pairs)
-    owner = torch.tensor(
-        [[float(b == column) for column in biased_columns(pairs)] for b, _ in pairs]
-    )
+    owner = torch.tensor([[float(b == column) for column in columns] for b, _ in pairs])
     has_context = targets[:, [context for _, context in pairs]] == 1
     offsets = (has_context * log_odds_ratios(groups.counts())) @ owner
-    return offsets, groups.exclusive.float() @ owner > 0
+    terms = [(strength, weight - 1, anchor) for strength, weight, anchor in settings]
+    return Objective(targets[:, columns], terms, 0, offsets, groups.exclusive.float() @ owner > 0)
 
 
 def fit_changes(
@@ -91,17 +108,11 @@ def fit_changes(
     Each minimises the weighted, offset cross-entropy plus anchor / 2 times the squared change, for
     features scaled to a mean variance of 1. The bias then restores the class's mean probability.
     """
-    columns, (offsets, exclusive) = biased_columns(pairs), context_terms(seen.targets, pairs)
-    logits, labels = seen.logits[:, columns], seen.targets[:, columns].float()
-
-    problem, changes, shifts = Regression(seen.values), [], []
-    for strength, weight, anchor in settings:
-        weights = torch.where(exclusive, weight, 1.0) * (labels >= 0)
-        change = problem.solve(logits + strength * offsets, labels, weights, anchor)[0]
-        changes.append(change)
-        centred = problem.features @ change.T * problem.scale
-        shifts.append(mean_keeping_shift(logits + centred, logits) - change @ problem.mean)
-    return torch.stack(changes), torch.stack(shifts)
+    problem, logits = Regression(seen), seen.logits[:, biased_columns(pairs)]
+    fits = problem.solve(_objective(seen, pairs, settings)._replace(start=logits))
+    logits, changes = logits.to(seen.device), torch.stack([weight for weight, _ in fits])
+    shifts = [mean_keeping_shift(problem.project(c).add_(logits), logits) for c in changes]
+    return changes, torch.stack(shifts).cpu()
 
 
 def fit_afresh(
@@ -111,18 +122,16 @@ def fit_afresh(
     offsets: Tensor | float = 0,
 ) -> list[tuple[Tensor, Tensor]]:
     """Return a whole classifier's weight and bias for each ridge penalty on the summed loss."""
-    problem, labels, known = Regression(seen.values, task), seen.labels.float(), seen.labels >= 0
-    prior = (((labels == 1).sum(dim=0) + 0.5) / (known.sum(dim=0) + 1)).logit()
-    fits = [
-        problem.solve(prior + offsets, labels, known.float(), penalty / len(labels))
-        for penalty in penalties
-    ]
+    labels = seen.labels
+    prior = (((labels == 1).sum(dim=0) + 0.5) / ((labels >= 0).sum(dim=0) + 1)).logit()
+    settings = [(1, 0, penalty / len(labels)) for penalty in penalties]
+    fits = Regression(seen).solve(Objective(labels, settings, prior, offsets, task=task))
     return [(weight, prior + bias) for weight, bias in fits]
 
 
 def mean_keeping_shift(logits: Tensor, earlier: Tensor) -> Tensor:
     """Return what to add to each column so that its mean probability is that of ``earlier``."""
-    wanted, shift = earlier.sigmoid().mean(dim=0), torch.zeros(logits.shape[1])
+    wanted, shift = earlier.sigmoid().mean(dim=0), (earlier - logits).mean(dim=0)
     for halving in range(24):
-        shift += 32 / 2**halving * (wanted - (logits + shift).sigmoid().mean(dim=0)).sign()
+        shift += 32 / 2**halving * (wanted - (logits + shift).sigmoid_().mean(dim=0)).sign()
     return shift

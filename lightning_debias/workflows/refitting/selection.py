@@ -6,10 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lightning_debias.network.heads import LocalHead
 from lightning_debias.network.network import Network
 from lightning_debias.workflows.refitting.choice import Choice, RefitOptions, choose, is_harmless
-from lightning_debias.workflows.refitting.local_rows import try_local_settings
 from lightning_debias.workflows.refitting.rewinding import Start, best_start
 from lightning_debias.workflows.refitting.rows import SETTINGS, Trials, try_settings
 
@@ -53,11 +51,7 @@ class Candidates:
         self, network: Network, starts: Sequence[Start], pairs: Sequence[tuple[int, int]]
     ) -> None:
         self.given, *self._rewound = starts
-        self._pairs, self._thresholds = pairs, network.thresholds
-        head = network.head
-        self._try = (
-            partial(try_local_settings, head) if isinstance(head, LocalHead) else try_settings
-        )
+        self._pairs, self._thresholds, self._head = pairs, network.thresholds, network.head
         self._trials: dict[int, Trials] = {}
 
     def start(self, options: RefitOptions, rows: Tensor | slice = slice(None)) -> Start:
@@ -73,7 +67,7 @@ class Candidates:
         if not self._pairs:
             return Selection(start, None, Choice(None, {}, {}, {}))
         if id(start) not in self._trials:
-            self._trials[id(start)] = self._try(start.seen, start.held, self._pairs)
+            self._trials[id(start)] = try_settings(self._head, start.seen, start.held, self._pairs)
         trials, held = self._trials[id(start)], start.held
         choice = choose(
             held.targets[rows],

@@ -11,7 +11,6 @@ from itertools import product
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_debias.bias.contexts import Contexts, group_sizes
@@ -19,12 +18,12 @@ from lightning_debias.bias.pairs import Pair
 from lightning_debias.callbacks.context_offset import evening_offsets
 from lightning_debias.errors import InputError, some
 from lightning_debias.metrics.accuracy import accuracy, worst_group_accuracy
-from lightning_debias.network.heads.local import LocalHead, pool_patches
+from lightning_debias.network.heads.local import LocalHead
 from lightning_debias.runtime.notes import announce
-from lightning_debias.workflows.patch_training import Rows, epochs_for, score_rows, train_rows
+from lightning_debias.workflows.patch_training import Rows
 from lightning_debias.workflows.refitting.features import Features
-from lightning_debias.workflows.refitting.local_rows import RATE, patches_of
-from lightning_debias.workflows.refitting.regression import Regression
+from lightning_debias.workflows.refitting.local_rows import local_logits, train_local
+from lightning_debias.workflows.refitting.regression import Objective, Regression
 
 _FOLDS, _PENALTIES, _LEAST_GAIN = 4, (3.0, 0.3, 0.03, 0.003), 0.005
 
@@ -85,20 +84,22 @@ class GroupRefitter:
         self._check(seen, held)
         targets, situations = self._groups(held)
         fitted = dict(zip(_ON_TRAINING, self._fit(seen, _ON_TRAINING), strict=True))
-        logits: dict[Fit | None, Tensor] = {fit: held.logits.clone() for fit in _ON_HELD_OUT}
+        guesses: dict[Fit | None, Tensor] = {
+            fit: torch.empty(len(targets), dtype=torch.long) for fit in _ON_HELD_OUT
+        }
         folds = _folds(targets, situations, held.units)
         for judged in (folds == fold for fold in folds.unique()):
             trials = self._fit(held.select(~judged), _ON_HELD_OUT)
             for fit, rows in zip(_ON_HELD_OUT, trials, strict=True):
-                logits[fit][judged] = self.logits(held.select(judged), rows)
-        logits |= {fit: self.logits(held, rows) for fit, rows in fitted.items()}
-        figures = {
-            fit: {
+                guesses[fit][judged] = self.logits(held.select(judged), rows).argmax(dim=1)
+        guesses |= {fit: self.logits(held, rows).argmax(dim=1) for fit, rows in fitted.items()}
+        figures = {}
+        for way, guess in (guesses | {None: held.logits.argmax(dim=1)}).items():
+            scores = torch.zeros_like(targets).scatter_(1, guess[:, None], 1)
+            figures[way] = {
                 "worst_group_accuracy": float(worst_group_accuracy(scores, targets, situations)),
                 "accuracy": float(accuracy(scores, targets)),
             }
-            for fit, scores in (logits | {None: held.logits}).items()
-        }
         best = max((*_ON_HELD_OUT, *_ON_TRAINING), key=lambda fit: tuple(figures[fit].values()))
         old, new = (figures[fit]["worst_group_accuracy"] for fit in (None, best))
         if new < old + _LEAST_GAIN:
@@ -110,9 +111,8 @@ class GroupRefitter:
         if rows is None:
             return images.logits
         if isinstance(self.head, LocalHead):
-            photos = torch.arange(len(images.targets))
-            return score_rows(patches_of(images), photos, rows, self.head.sharpness)
-        return F.linear(images.values, *rows)
+            return local_logits(self.head, images, rows)
+        return images.linear(*rows)
 
     def _situations(self, images: Features) -> tuple[list[str], Tensor]:
         known = Contexts(self.classes, self.others, images.targets)
@@ -140,47 +140,16 @@ class GroupRefitter:
 
     def _fit(self, images: Features, fits: Sequence[Fit]) -> list[Rows]:
         targets, situations = self._groups(images)
-        labels, members = (targets == 1).float(), situations.float()
-        sizes = group_sizes(targets, situations)
-        balancing = (labels @ (1 / sizes.clamp(min=1)) * members).sum(dim=1)
+        labels, sizes = targets == 1, group_sizes(targets, situations)
+        balancing = (labels.float() @ (1 / sizes.clamp(min=1)) * situations).sum(1, keepdim=True)
         balancing = balancing / balancing.mean().clamp(min=1e-12)
+        settings = [(fit.by_offset, not fit.by_offset, fit.penalty) for fit in fits]
         offsets = evening_offsets(sizes, situations)
-        by_offset = torch.tensor([fit.by_offset for fit in fits])
-        weights = torch.where(by_offset, 1, balancing[:, None])
-        shifts = by_offset[:, None] * offsets[:, None]  # (N, fits, M)
-        if isinstance(self.head, LocalHead):
-            return _fit_local(self.head, images, labels, weights, shifts, fits)
-        problem = Regression(images.values, "multiclass")
-        return [
-            Rows(*problem.solve(shifts[:, n], labels, weights[:, n, None], fit.penalty))
-            for n, fit in enumerate(fits)
-        ]
-
-
-def _fit_local(
-    head: LocalHead,
-    images: Features,
-    labels: Tensor,
-    weights: Tensor,
-    shifts: Tensor,
-    fits: Sequence[Fit],
-) -> list[Rows]:
-    """Train on from the head's weights, in every way at once. The penalty holds them there."""
-    device, count = head.weight.device, len(fits)
-    penalties = torch.tensor([fit.penalty for fit in fits], device=device)
-
-    def loss(batch: Tensor, maps: Tensor, change: Tensor) -> Tensor:
-        label, weight, shift = (part[batch].to(device) for part in (labels, weights, shifts))
-        logits = pool_patches(maps.flatten(2), head.sharpness).view_as(shift) + shift
-        entries = -(logits.log_softmax(dim=2) * label[:, None]).sum(dim=2)
-        ridge = penalties @ change.square().view(count, -1).sum(dim=1) / 2
-        return (entries * weight).sum() + len(batch) * ridge
-
-    start = Rows(head.weight.detach().float().repeat(count, 1), head.bias.detach().repeat(count))
-    rates, photos = torch.full([len(start.bias)], RATE), torch.arange(len(labels))
-    epochs = (epochs_for(len(photos)) + 1) // 2
-    rows = train_rows(patches_of(images), photos, start, rates, loss, epochs)
-    return list(map(Rows, *(part.chunk(count) for part in rows)))
+        objective = Objective(labels, settings, 0, offsets, balancing - 1, "multiclass")
+        if not isinstance(self.head, LocalHead):
+            return Regression(images).solve(objective)
+        rows = train_local(self.head, images, objective, list(range(len(self.classes))))
+        return list(map(Rows, *(part.chunk(len(fits)) for part in rows)))
 
 
 def _folds(targets: Tensor, situations: Tensor, units: Tensor | None) -> Tensor:
