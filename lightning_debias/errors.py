@@ -8,6 +8,11 @@ class InputError(ValueError):
     """A setting or file is wrong. The message names the cause; the CLI prints it alone."""
 
 
+def message_of(error: BaseException) -> str:
+    """Return an ``InputError``'s message, without the traceback that another process put first."""
+    return str(error).rpartition(f"{InputError.__name__}: ")[2].strip()
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """Return " Did you mean ...?" with the nearest known name, or "" when none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1)

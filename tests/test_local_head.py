@@ -142,9 +142,10 @@ def test_boxes_follow_the_photo(augment):
     transform = build_transform(Preprocessing(64, mean=(0, 0, 0), std=(1, 1, 1)), augment)
     for seed in range(12):
         torch.manual_seed(seed)
-        image, (edges,) = transform.with_boxes(photo, torch.tensor([[0.1, 0.25, 0.5, 0.6]]))
+        image = transform(photo)
         torch.manual_seed(seed)
-        assert image.equal(transform(photo))
+        box, plan = torch.tensor([[0.1, 0.25, 0.5, 0.6]]), transform.plan(80, 120)
+        (edges,) = transform.moved(box, (80, 120), plan)
         left, top, right, bottom = (64 * edges).round().int()
         expected = torch.zeros(64, 64)
         expected[top:bottom, left:right] = 1

@@ -126,6 +126,7 @@ def test_exif_rotation(tmp_path):
     [
         ("squash", "none", [v1.Resize((224, 224))]),
         ("crop", "none", [v1.Resize(256), v1.CenterCrop(224)]),
+        ("crop", "random_crop", [v1.Resize(256), v1.RandomCrop(224), v1.RandomHorizontalFlip()]),
         ("crop", "random_resized_crop", [v1.RandomResizedCrop(224), v1.RandomHorizontalFlip()]),
     ],
 )

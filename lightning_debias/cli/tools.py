@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Callable
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -27,15 +28,17 @@ from lightning_debias.workflows.refitting import RefitOptions
 
 _NOT_FOR_SCORING: set[str | int] = {
     *("root", "classes", "image_size", "augment", "resize", "mean", "std"),
-    *("skew", "keep_unknown", "generate_scenes"),
+    *("skew", "keep_unknown", "generate_scenes", "decode_on"),
 }
 # It reads each photo once, and whole, so that its boxes stay where they are.
-_NOT_FOR_DEBIAS: set[str | int] = {"root", "augment", "resize", "keep_unknown", "cache_photos"}
+_NOT_FOR_DEBIAS: set[str | int] = {
+    *("root", "augment", "resize", "keep_unknown", "cache_photos", "decode_on")
+}
 _DESCRIBE_A_MODEL: set[str | int] = {*vars(ModelOptions())}  # They get a group in the help.
 
 
 def _predict(parser: Parser, args: list[str]) -> None:
-    parser.add_function_arguments(predict, as_group=False, skip=_DESCRIBE_A_MODEL)
+    _add_pass(parser, predict, _DESCRIBE_A_MODEL)
     parser.add_class_arguments(ModelOptions)
     options = parser.parse_args(args).as_dict()
     print(f"Wrote {predict(**options):,} photos to {options['out']}.")
@@ -54,13 +57,13 @@ def _inspect(parser: Parser, args: list[str]) -> None:
 
 
 def _voc_submission(parser: Parser, args: list[str]) -> None:
-    parser.add_function_arguments(write_voc_submission, as_group=False, skip=_DESCRIBE_A_MODEL)
+    _add_pass(parser, write_voc_submission, _DESCRIBE_A_MODEL)
     parser.add_class_arguments(ModelOptions)
     print(f"Wrote {write_voc_submission(**parser.parse_args(args).as_dict())}.")
 
 
 def _audit(parser: Parser, args: list[str]) -> None:
-    parser.add_function_arguments(audit_files, as_group=False, skip={"data"})
+    _add_pass(parser, audit_files, {"data"})
     parser.add_class_arguments(ModelOptions)
     parser.add_class_arguments(DiscoverOptions)
     parser.add_class_arguments(Gate, as_group=False)
@@ -89,9 +92,7 @@ def _examples(parser: Parser, args: list[str]) -> None:
 
 
 def _refit(parser: Parser, args: list[str]) -> None:
-    parser.add_function_arguments(
-        refit_checkpoint, as_group=False, skip={"data", *vars(RefitOptions())}
-    )
+    _add_pass(parser, refit_checkpoint, {"data", *vars(RefitOptions())})
     parser.add_class_arguments(RefitOptions, as_group=False)
     parser.add_class_arguments(ModelOptions)
     options = _parse_with_data(parser, args)
@@ -99,7 +100,7 @@ def _refit(parser: Parser, args: list[str]) -> None:
 
 
 def _thresholds(parser: Parser, args: list[str]) -> None:
-    parser.add_function_arguments(set_thresholds, as_group=False, skip={"data"})
+    _add_pass(parser, set_thresholds, {"data"})
     options = _parse_with_data(parser, args)
     for name, value in set_thresholds(**options).items():
         print(f"{value:.3f} {name}")
@@ -126,6 +127,15 @@ def _debias(parser: Parser, args: list[str]) -> None:
     print(debias(**options.pop("model"), **options, ckpt_options=described))
     out = Path(options["out"])
     print(f"\nModel: {out / 'model.ckpt'}\nReport: {out / 'report.html'}")
+
+
+def _add_pass(parser: Parser, workflow: Callable[..., object], skip: set[str | int]) -> None:
+    """Add the arguments of a workflow that runs a model, which as a command uses every GPU.
+
+    From Python that must be asked for, because other processes import the calling script again.
+    """
+    parser.add_function_arguments(workflow, as_group=False, skip=skip)
+    parser.set_defaults(devices=None)
 
 
 def _parse_with_data(parser: Parser, args: list[str], trains: bool = False) -> dict[str, Any]:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, get_args
 
 import torch
-from lightning.pytorch import LightningDataModule
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn, suggested_max_num_workers
+from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -17,6 +18,7 @@ from lightning_debias.bias.pairs import index_pairs, named_pairs
 from lightning_debias.data.boxes import Boxes
 from lightning_debias.data.checks import missing_photos, overlaps
 from lightning_debias.data.dataset import DrawSampler, Load, PhotoDataset, Withholding
+from lightning_debias.data.loader import DecodeOn, PhotoLoader
 from lightning_debias.data.photos.cache import PhotoCache
 from lightning_debias.data.photos.decoding import load_photo
 from lightning_debias.data.photos.preprocessing import Preprocessing, Resize
@@ -31,8 +33,10 @@ from lightning_debias.data.splits import SplitOptions, SplitPlan
 from lightning_debias.data.table import LabelTable
 from lightning_debias.data.values import builtin
 from lightning_debias.errors import InputError, check_at_least, check_choice, some, suggest
+from lightning_debias.runtime.feeding import Waiting
+from lightning_debias.runtime.hardware import spare_cores
 
-Loader = DataLoader[tuple[Tensor, ...]]
+Loader = DataLoader[tuple[Any, ...]]
 _ROLES = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",)}
 
 
@@ -69,6 +73,8 @@ class MultiLabelDataModule(LightningDataModule):
             training on a GPU, and none on a CPU.
         cache_photos: Keep decoded, scaled photos on disk for later epochs and runs: in the cache
             folder, or in the one that is given.
+        decode_on: Where the training JPEGs are decoded: by the workers, or on the "device". "auto"
+            takes the device for small inputs on a card with a JPEG decoder, such as an A100.
         generate_scenes: Draw the quick start's scenes into root, if it does not exist.
         **reading: How to read the files, as for ``ReadOptions``.
     """
@@ -96,6 +102,7 @@ class MultiLabelDataModule(LightningDataModule):
         keep_unknown: bool | None = None,
         num_workers: int | None = None,
         cache_photos: bool | str | Path = False,
+        decode_on: DecodeOn = "auto",
         generate_scenes: bool = False,
         **reading: Any,
     ) -> None:
@@ -103,6 +110,9 @@ class MultiLabelDataModule(LightningDataModule):
         classes, image_size, batch_size, seed = builtin((classes, image_size, batch_size, seed))
         num_workers, reading = builtin((num_workers, reading))
         check_choice("augment", augment, get_args(Augment))
+        check_choice("decode_on", decode_on, get_args(DecodeOn))
+        if decode_on == "device" and cache_photos:
+            raise InputError("Cached photos are decoded already. Drop decode_on or cache_photos.")
         check_at_least("batch_size", batch_size, 1)
         check_at_least("num_workers", num_workers or 0, 0)
         check_at_least("seed", seed, 0)
@@ -113,6 +123,7 @@ class MultiLabelDataModule(LightningDataModule):
         self.keep_unknown = keep_unknown
         self.num_workers = num_workers
         self.cache_photos = cache_photos
+        self.decode_on = decode_on
         choices: dict[str, Any] = {
             "image_size": image_size,
             "resize": resize or ("crop" if augment in CROPPING_AUGMENTS else None),
@@ -163,6 +174,10 @@ class MultiLabelDataModule(LightningDataModule):
     @property
     def _module(self) -> nn.Module | None:
         return self.trainer.lightning_module if self.trainer else None
+
+    @property
+    def _running(self) -> Trainer | None:
+        return self.trainer if self.trainer and self.trainer.state.status == "running" else None
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -238,7 +253,10 @@ class MultiLabelDataModule(LightningDataModule):
         sampler.set_epoch(self._first_epoch)
         # BatchNorm cannot train on a single pooled vector.
         lone_last = len(sampler) > 1 and len(sampler) % self.batch_size == 1
-        return self._loader(dataset, sampler=sampler, drop_last=lone_last)
+        waiting = Waiting(self._running) if self._running else None
+        return self._loader(
+            dataset, sampler=sampler, drop_last=lone_last, decode_on=self.decode_on, waiting=waiting
+        )
 
     def plain_train_dataloader(self) -> Loader:
         """Return the training photos in order, preprocessed as for validation."""
@@ -292,17 +310,28 @@ class MultiLabelDataModule(LightningDataModule):
         return PhotoDataset(table, build_transform(steps, augment), load)
 
     def _loader(self, dataset: PhotoDataset, **options: Any) -> Loader:
-        device = self.trainer.strategy.root_device.type if self.trainer else "cpu"
+        trainer, device = self.trainer, self._finishing_device()
+        has_gpu = trainer is not None and trainer.strategy.root_device.type != "cpu"
         workers = self.num_workers
         if workers is None:
-            devices = self.trainer.num_devices if self.trainer else 1
-            workers = 0 if device == "cpu" else min(8, suggested_max_num_workers(devices))
-        return DataLoader(
+            workers = spare_cores(trainer) if has_gpu else 0
+        return PhotoLoader(
             dataset,
             batch_size=self.batch_size,
             num_workers=workers,
             persistent_workers=workers > 0,
-            pin_memory=device == "cuda",
+            pin_memory=trainer is not None and trainer.strategy.root_device.type == "cuda",
             generator=torch.Generator(),  # Starting a loader then draws nothing from the run's.
+            device=device,
             **options,
         )
+
+    def _finishing_device(self) -> torch.device | None:
+        """Return the running Trainer's device, unless a hook expects whole batches on the CPU."""
+        if not (trainer := self._running):
+            return None
+        hooks = ("on_before_batch_transfer", "transfer_batch_to_device")
+        is_hooked = any(
+            is_overridden(h, o) for h in hooks for o in (self, trainer.lightning_module)
+        )
+        return None if is_hooked else trainer.strategy.root_device

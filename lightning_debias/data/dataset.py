@@ -2,17 +2,20 @@
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler
+from torchvision.transforms.v2.functional import get_size
 
 from lightning_debias.data.boxes import Boxes
 from lightning_debias.data.photos.decoding import UnreadablePhotoError, load_photo
+from lightning_debias.data.photos.jpegs import Jpeg
 from lightning_debias.data.photos.transforms import Pipeline, Transform
 from lightning_debias.data.table import LabelTable
 from lightning_debias.errors import InputError
@@ -28,10 +31,14 @@ class Draw(NamedTuple):
     seed: int
 
 
-class PhotoDataset(Dataset[tuple[Tensor, ...]]):
+class PhotoDataset(Dataset[tuple[Any, ...]]):
     """Each transformed photo with its (M,) float targets, then any (K,) contexts, and any boxes.
 
     It holds arrays only. A worker that touched a list of paths would copy it page by page.
+
+    Attributes:
+        reports_failures: Whether an item ends with why its photo cannot be read, or with "". Such
+            a photo is then black, and no error.
     """
 
     def __init__(self, table: LabelTable, transform: Transform, load: Load = load_photo) -> None:
@@ -43,32 +50,59 @@ class PhotoDataset(Dataset[tuple[Tensor, ...]]):
         self.units = table.units
         self.transform = transform
         self.boxes: Boxes | None = None
-        self._load = load
+        self.reports_failures = False
+        self.load = load
 
     def __len__(self) -> int:
         """Return the number of photos."""
         return len(self.targets)
 
-    def __getitem__(self, key: int | Draw) -> tuple[Tensor, ...]:
+    def __getitem__(self, key: int | Draw) -> tuple[Any, ...]:
         """Load a photo. A ``Draw`` gives the same result in any worker, on any rank."""
-        if isinstance(key, Draw):
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(key.seed)
-                return self[key.row]
-        row = range(len(self))[key]
+        if self.boxes is None:
+            with _drawing(key) as row:
+                image, failure = self._photo(row, self.load)
+                is_ready = isinstance(image, Tensor) and image.is_floating_point()
+                return image if is_ready else self.transform(image), *self._labels(row), *failure
+        (pixels, plan), *labels = self.unfinished(key, self.load)
+        return cast(Pipeline, self.transform).finish(pixels[None], [plan])[0], *labels
+
+    def unfinished(self, key: int | Draw, load: Callable[[Path], Any]) -> tuple[Any, ...]:
+        """Return an item that has a photo's square of bytes, or its ``Jpeg``, and its plan."""
+        pipeline = cast(Pipeline, self.transform)
+        with _drawing(key) as row:
+            image, failure = self._photo(row, load)
+            size = (image.height, image.width) if isinstance(image, Jpeg) else get_size(image)
+            plan, labels = pipeline.plan(*size), self._labels(row)
+        if self.boxes is not None:
+            (boxes,) = self.boxes.padded(torch.tensor([row % len(self)]))
+            boxes[:, 1:] = pipeline.moved(boxes[:, 1:], size, plan)
+            labels.append(boxes)
+        photo = image if isinstance(image, Jpeg) else pipeline.cut(image, plan)
+        return (photo, plan), *labels, *failure
+
+    def _labels(self, row: int) -> list[Tensor]:
+        contexts = [self.contexts[row].float()] if self.contexts.shape[1] else []
+        return [self.targets[row].float(), *contexts]
+
+    def _photo(self, row: int, load: Callable[[Path], Any]) -> tuple[Any, list[str]]:
+        row = range(len(self))[row]
         name = self._names[self._starts[row] : self._starts[row + 1]]
         try:
-            image = self._load(Path(os.fsdecode(name.tobytes())))
+            return load(Path(os.fsdecode(name.tobytes()))), [""] * self.reports_failures
         except UnreadablePhotoError as error:
+            if self.reports_failures:
+                return Image.new("RGB", (32, 32)), [str(error)]
             raise InputError(f"{error}. --data.skip_unreadable true leaves such out.") from error
-        contexts = [self.contexts[row].float()] if self.contexts.shape[1] else []
-        if self.boxes is not None:
-            (boxes,) = self.boxes.padded(torch.tensor([row]))
-            image, boxes[:, 1:] = cast(Pipeline, self.transform).with_boxes(image, boxes[:, 1:])
-            return image, self.targets[row].float(), *contexts, boxes
-        if not (isinstance(image, Tensor) and image.is_floating_point()):
-            image = self.transform(image)
-        return image, self.targets[row].float(), *contexts
+
+
+@contextmanager
+def _drawing(key: int | Draw) -> Iterator[int]:
+    """Give a key's row, and seed the block if the key is a ``Draw``."""
+    with torch.random.fork_rng(devices=[], enabled=isinstance(key, Draw)):
+        if isinstance(key, Draw):
+            torch.default_generator.manual_seed(key.seed)
+        yield key.row if isinstance(key, Draw) else key
 
 
 class Withholding(dict[str, Callable[[int], Tensor | None]]):

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,19 +12,21 @@ import torch
 from lightning_utilities import apply_to_collection
 from PIL import Image
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
 from lightning_debias.bias.labels import Task, checked_classes
 from lightning_debias.data.dataset import PhotoDataset
+from lightning_debias.data.loader import PhotoLoader
 from lightning_debias.data.photos.preprocessing import Preprocessing
 from lightning_debias.data.photos.transforms import Transform, build_transform
 from lightning_debias.data.score_files import ScoreKind
 from lightning_debias.data.table import LabelTable
-from lightning_debias.errors import InputError, describe_class_mismatch, some
+from lightning_debias.errors import InputError, check_at_least, describe_class_mismatch, some
 from lightning_debias.metrics.thresholds import Thresholds, checked_thresholds
 from lightning_debias.network import access
 from lightning_debias.network.heads import LocalHead
 from lightning_debias.network.saliency import evidence_maps
+from lightning_debias.network.sharing import devices_for, shared
+from lightning_debias.runtime.hardware import default_workers
 from lightning_debias.runtime.modes import eval_mode
 from lightning_debias.runtime.progress import tracked
 
@@ -47,7 +50,7 @@ class Output(NamedTuple):
     """What a network made of one batch. The tensors are on its device.
 
     Attributes:
-        batch: The batch, as the loader gave it.
+        batch: The batch, as the loader gave it. From another process it comes without its images.
         logits: (B, M), in at least fp32. For either task, their sigmoid is the probability. Only
             with ``at_head`` are they the last layer's, as it returned them.
         head_inputs: What the last layer was given, if that was asked for: the (B, D) features,
@@ -81,6 +84,9 @@ class Network:
             only the nearest description of them.
         saver: Writes a copy of a model that is not one of our checkpoints.
         fixed_because: Why its last layer cannot be refitted, if its loader knows a reason.
+        half: Whether it runs under fp16 autocast. A batch that overflows is run again without.
+        devices: How many devices share a pass over our loaders. None is every GPU that a pass has
+            enough photos for.
     """
 
     module: nn.Module
@@ -99,6 +105,8 @@ class Network:
     transform: Transform | None = None
     saver: Saver | None = None
     fixed_because: str = ""
+    half: bool = False
+    devices: int | None = 1
 
     @classmethod
     def of(
@@ -140,6 +148,11 @@ class Network:
         return refit_obstacle(type(self.head), getattr(self.head, "bias", None) is not None)
 
     @property
+    def device(self) -> torch.device:
+        """Where the module's weights are."""
+        return next((p.device for p in self.module.parameters()), torch.device("cpu"))
+
+    @property
     def prepare(self) -> Transform:
         """The function from an RGB photo to its input."""
         return self.transform or build_transform(self.preprocessing or Preprocessing())
@@ -151,10 +164,12 @@ class Network:
         return torch.addcmul(mean, self.prepare(picture), std).clamp(0, 1)
 
     def loader(
-        self, table: LabelTable, batch_size: int = 32, num_workers: int = 0
-    ) -> DataLoader[Any]:
+        self, table: LabelTable, batch_size: int = 32, num_workers: int | None = None
+    ) -> PhotoLoader:
         """Return batches of a table's photos and labels, prepared as this network needs them."""
-        return DataLoader(PhotoDataset(table, self.prepare), batch_size, num_workers=num_workers)
+        check_at_least("batch_size", batch_size, 1)
+        photos = PhotoDataset(table, self.prepare)
+        return PhotoLoader(photos, batch_size, num_workers=default_workers(num_workers))
 
     def run(
         self,
@@ -172,12 +187,26 @@ class Network:
             at_head: Keep the last layer's inputs, and take the logits from it, whatever follows.
             title: That of the progress bar, which a long pass shows. None shows none.
         """
+        if isinstance(batches, PhotoLoader) and batches.batch_sampler and inputs == 0:
+            if (count := self.devices or devices_for(len(batches.dataset), self.device)) > 1:
+                alone = replace(
+                    self, devices=1, starting_weights=None, saver=None
+                )  # To be pickled.
+                run = partial(alone.run, at_head=at_head, title=title)
+                yield from map(Output._make, shared(run, self.module, batches, self.device, count))
+                return
+            if self.device.type == "cuda":
+                batches = batches.over(batches.batch_sampler, self.device)
         if title and isinstance(batches, Sized):
             batches = tracked(batches, len(batches), title, slow=len(batches) > 10)
         with eval_mode(self.module):
             for batch in batches:
                 images = inputs(batch) if callable(inputs) else access.pick(batch, inputs, "inputs")
-                yield self._at_head(batch, images) if at_head else self._whole(batch, images)
+                step = Network._at_head if at_head else Network._whole
+                output = step(self, batch, images)
+                if self.half and not output.logits.isfinite().all():
+                    output = step(replace(self, half=False), batch, images)
+                yield output
 
     def logits(self, batches: Iterable[Any]) -> Tensor:
         """Return the (N, M) logits of a loader's images, on the CPU."""
@@ -191,7 +220,7 @@ class Network:
 
     @torch.no_grad()
     def _call(self, images: Any) -> Any:
-        with self.precision():
+        with torch.autocast(self.device.type, torch.float16) if self.half else self.precision():
             return self.module(self._on_device(images))
 
     def _whole(self, batch: Any, images: Any) -> Output:

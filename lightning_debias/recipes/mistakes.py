@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
-from lightning_debias.errors import InputError
+from lightning_debias.errors import InputError, message_of
 from lightning_debias.files.writing import disk_is_full, write_failure
 
 
@@ -24,8 +24,7 @@ def as_input_error() -> Iterator[None]:
 def _user_message(error: BaseException) -> str | None:
     """Return the message of a user's mistake, or None for what may be a bug."""
     if isinstance(error, InputError):
-        # A loader's worker puts its traceback in front of the message.
-        return str(error).rpartition(f"{InputError.__name__}: ")[2].strip()
+        return message_of(error)
     place = getattr(error, "filename", None) or "the run's files"
     if write_failure(error, place) == disk_is_full(place):
         return disk_is_full(place)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Literal
 
@@ -25,9 +25,9 @@ from lightning_debias.training.saving import restoring
 
 # Lightning's warnings about things that are done here on purpose, or that a user cannot change.
 _NEEDLESS_WARNINGS = (
-    r"Found \d+ module\(s\) in eval mode|The '.*dataloader' does not have many workers"
-    r"|Using `DistributedSampler` with the dataloaders|.*LeafSpec"
+    r"Found \d+ module\(s\) in eval mode|Using `DistributedSampler` with the dataloaders|.*LeafSpec"
 )
+_FEW_WORKERS = "The '.*dataloader' does not have many workers"
 
 
 @contextmanager
@@ -96,7 +96,6 @@ class Run:
         self.model.use_task(self.data, "fit" if trains else "test")
         return dict(built.trainer.items())
 
-    @ignoring(_NEEDLESS_WARNINGS)
     def fit(self) -> Path | None:
         """Train, print the kept checkpoint's validation scores, and return its path."""
         trainer, start = self.trainer, self.recipe["ckpt_path"]
@@ -108,7 +107,10 @@ class Run:
             preflight.warn_of_slurm_checkpoints(trainer)
         preflight.check_run_folder(trainer)
         weights_only = self.recipe["weights_only"]
-        trainer.fit(self.model, datamodule=self.data, ckpt_path=start, weights_only=weights_only)
+        with self._quietly():
+            trainer.fit(
+                self.model, datamodule=self.data, ckpt_path=start, weights_only=weights_only
+            )
 
         self.trained, keeper = trainer.global_step > self._first_step, trainer.checkpoint_callback
         kept = getattr(keeper, "best_model_path", None) or getattr(keeper, "earlier", None)
@@ -124,7 +126,6 @@ class Run:
             print(f"\nCheckpoint: {kept}")
         return Path(kept)
 
-    @ignoring(_NEEDLESS_WARNINGS)
     def score(self, stage: Literal["validate", "test"]) -> None:
         """Score the checkpoint, and print our table instead of Lightning's."""
         preflight.check_run_folder(self.trainer)
@@ -132,8 +133,14 @@ class Run:
 
     def _score(self, stage: str, path: str) -> None:
         options = {"ckpt_path": path, "weights_only": self.recipe["weights_only"], "verbose": False}
-        getattr(self.trainer, stage)(self.model, datamodule=self.data, **options)
+        with self._quietly():
+            getattr(self.trainer, stage)(self.model, datamodule=self.data, **options)
         self._print_logged(*(("test", "Test") if stage == "test" else ("val", "Validation")))
+
+    def _quietly(self) -> AbstractContextManager[None]:
+        """Hide the needless warnings. On a CPU, workers would only take cores from the network."""
+        on_cpu = self.trainer.strategy.root_device.type == "cpu"
+        return ignoring(_NEEDLESS_WARNINGS + f"|{_FEW_WORKERS}" * on_cpu)
 
     def _print_logged(self, prefix: str, title: str) -> None:
         logged = self.trainer.callback_metrics

@@ -1,11 +1,17 @@
-"""Whether the installed torch can drive a GPU."""
+"""Which devices and how many cores to use, and whether the installed torch can drive a GPU."""
 
+import os
 import re
+from typing import Literal, get_args
 
 import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import suggested_max_num_workers
 
-from lightning_debias.errors import InputError, check_at_least
+from lightning_debias.errors import InputError, check_at_least, check_choice
+
+Precision = Literal["16-mixed", "32-true"]
 
 _REMEDY = (
     "Install a build that suits it; for a V100 or a Titan V, Xp or X that is:\n"
@@ -27,12 +33,40 @@ def choose_device(name: str | None = None) -> torch.device:
     return device
 
 
+def count_devices(device: torch.device, given: int | None) -> int:
+    """Return on how many devices to work: as given, or else every GPU, unless one is named."""
+    gpus = torch.cuda.device_count() if device == torch.device("cuda") else 1
+    if given is None:
+        return gpus
+    check_at_least("devices", given, 1)
+    if device.type != "cpu" and given > gpus:
+        raise InputError(f"devices is {given}, but {device} names fewer GPUs than that.")
+    return given
+
+
+def runs_in_half(device: torch.device, precision: Precision = "16-mixed") -> bool:
+    """Whether to infer under fp16 autocast, which is slow on a CPU or a card before the V100."""
+    check_choice("precision", precision, get_args(Precision))
+    is_wanted = precision == "16-mixed" and device.type == "cuda"
+    return is_wanted and torch.cuda.get_device_capability(device) >= (7, 0)
+
+
 def default_workers(given: int | None) -> int:
     """Return the loader's processes outside a Trainer: as given, or else some if there is a GPU."""
     if given is not None:
         check_at_least("num_workers", given, 0)
         return given
-    return min(8, suggested_max_num_workers(1)) if torch.cuda.device_count() else 0
+    return spare_cores() if torch.cuda.device_count() else 0
+
+
+def spare_cores(trainer: Trainer | None = None) -> int:
+    """Return how many workers each of a Trainer's processes can keep busy, up to 8."""
+    sharing, most = trainer.num_devices if trainer else 1, 8
+    cluster = getattr(trainer and trainer.strategy, "cluster_environment", None)
+    if isinstance(cluster, SLURMEnvironment) and "SLURM_CPUS_PER_TASK" in os.environ:
+        # Each process is a task with cores of its own, so they are not divided again.
+        sharing, most = 1, min(most, max(1, int(os.environ["SLURM_CPUS_PER_TASK"]) - 1))
+    return min(most, suggested_max_num_workers(sharing))
 
 
 def check_device(device: torch.device) -> None:

@@ -4,20 +4,18 @@ import hashlib
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from lightning_debias.data import LabelTable
 from lightning_debias.data.row_file import RowFile
 from lightning_debias.errors import InputError
 from lightning_debias.files.writing import disk_is_full, writing_to
 from lightning_debias.network.network import Network
-from lightning_debias.runtime.distributed import gather_lists, rank_and_world_size
+from lightning_debias.runtime.distributed import rank_and_world_size, wait_for_ranks
+from lightning_debias.runtime.hardware import runs_in_half
 from lightning_debias.runtime.notes import announce
 from lightning_debias.runtime.progress import tracked
 
@@ -41,10 +39,15 @@ class FeatureStore:
     """
 
     def __init__(
-        self, network: Network, table: LabelTable, parent: Path, batch_size: int, num_workers: int
+        self,
+        network: Network,
+        table: LabelTable,
+        parent: Path,
+        batch_size: int,
+        num_workers: int | None = None,
     ) -> None:
-        self._network, self._loading = network, (batch_size, num_workers)
-        self._photos = network.loader(table).dataset
+        self._network, self._batch_size = network, batch_size
+        self._loader = network.loader(table, batch_size, num_workers)
         size = network.preprocessing.image_size if network.preprocessing else 0
         (blank,) = network.run([[torch.zeros(1, 3, size, size)]], at_head=True)
         pooled, found = blank.head_inputs
@@ -82,13 +85,11 @@ class FeatureStore:
     def fill(self, photos: Tensor, device: torch.device) -> None:
         """Run the backbone over those of the photos that are not done. The ranks share them."""
         self._network.module.to(device)
-        if device.type == "cuda":
-            half = partial(torch.autocast, "cuda", torch.float16)
-            self._network = replace(self._network, precision=half)
+        self._network = replace(self._network, half=runs_in_half(device))
         rank, world_size = rank_and_world_size()
         missing = self._missing(photos)[rank::world_size]
-        gather_lists([])  # No rank may write before all have looked.
-        batches = missing.split(self._loading[0]) if len(missing) else ()
+        wait_for_ranks()  # No rank may write before all have looked.
+        batches = missing.split(self._batch_size) if len(missing) else ()
         work = tracked(batches, len(batches), "Reading the photos", slow=bool(batches))
         for batch, (pooled, patches) in zip(work, self._compute(batches), strict=True):
             if not patches.half().isfinite().all():
@@ -97,7 +98,7 @@ class FeatureStore:
             if self._keeps_patches:
                 self._patches.write(batch, patches)
             self._done.write(batch, torch.ones(len(batch)))
-        gather_lists([])  # Nor read before all have written.
+        wait_for_ranks()  # Nor read before all have written.
 
     def pooled(self, photos: Tensor) -> Tensor:
         """Return the (N, D) pooled features."""
@@ -113,8 +114,7 @@ class FeatureStore:
         return photos[~self._done.read(photos)]
 
     def _compute(self, batches: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-        order = [batch.tolist() for batch in batches]
-        loader: Any = DataLoader(self._photos, batch_sampler=order, num_workers=self._loading[1])
+        loader = self._loader.over([batch.tolist() for batch in batches], None)
         for output in self._network.run(loader, at_head=True, title=None):
             yield output.head_inputs[0], output.head_inputs[1].permute(0, 2, 3, 1)
 

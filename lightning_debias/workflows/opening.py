@@ -13,7 +13,13 @@ from lightning_debias.errors import InputError
 from lightning_debias.network.loaders import ModelOptions, read_outside
 from lightning_debias.network.loaders.class_map import with_class_map
 from lightning_debias.network.network import Network
-from lightning_debias.runtime.hardware import choose_device, default_workers
+from lightning_debias.runtime.hardware import (
+    Precision,
+    choose_device,
+    count_devices,
+    default_workers,
+    runs_in_half,
+)
 from lightning_debias.runtime.notes import announce
 from lightning_debias.training.loading import model_of
 
@@ -31,9 +37,12 @@ class SavedModel:
         saved: Checkpoint | str | Path,
         device: str | None = None,
         options: ModelOptions | None = None,
+        devices: int | None = 1,
+        precision: Precision = "16-mixed",
     ) -> "SavedModel":
         """Open anything that ``open_network`` does."""
         options, place = options or ModelOptions(), choose_device(device)
+        half, count = runs_in_half(place, precision), count_devices(place, devices)
         if checkpoint := saved if isinstance(saved, Checkpoint) else Checkpoint.read_if_ours(saved):
             network = model_of(checkpoint).as_network()
             name = checkpoint.path.name if checkpoint.path else network.name
@@ -44,6 +53,12 @@ class SavedModel:
             assert not isinstance(saved, Checkpoint)
             network = read_outside(saved, options, place).as_network(options)
         network.module.to(place)
+        if getattr(network.module, "runs_in_torch", True):
+            network = replace(
+                network, half=half, devices=None if devices is None and count > 1 else count
+            )
+        elif count > 1:
+            announce(f"{network.name} runs on one device, as it is not a torch model.")
         if options.class_map is not None:
             network = with_class_map(network, options.class_map)
         return cls(network, checkpoint)
@@ -64,11 +79,15 @@ class SavedModel:
         table = data.table(role).with_classes(self.network.classes)
         if self.checkpoint:  # Its DataModule prepares photos as it does, and can cache them.
             return data.table_dataloader(table)
-        return self.network.loader(table, data.batch_size, data.num_workers or 0)
+        return self.network.loader(table, data.batch_size, data.num_workers)
 
 
 def open_network(
-    saved: Checkpoint | str | Path, device: str | None = None, options: ModelOptions | None = None
+    saved: Checkpoint | str | Path,
+    device: str | None = None,
+    options: ModelOptions | None = None,
+    devices: int | None = 1,
+    precision: Precision = "16-mixed",
 ) -> Network:
     """Return a saved model's network.
 
@@ -77,8 +96,10 @@ def open_network(
             or an ONNX file.
         device: By default, the first GPU if there is one.
         options: What the model's own files leave unsaid.
+        devices: How many devices share its passes. None is every GPU, if there are enough photos.
+        precision: "16-mixed" is fp16 on a GPU that is fast at it, and fp32 elsewhere.
     """
-    return SavedModel.open(saved, device, options).network
+    return SavedModel.open(saved, device, options, devices, precision).network
 
 
 def data_of(

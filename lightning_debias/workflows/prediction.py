@@ -8,16 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
-from lightning_debias.data.photos.decoding import find_photos, load_photo
-from lightning_debias.data.photos.transforms import Transform
-from lightning_debias.errors import InputError, check_at_least
+from lightning_debias.data import LabelTable
+from lightning_debias.data.photos.decoding import find_photos
+from lightning_debias.errors import InputError
 from lightning_debias.files.outputs import Outputs
 from lightning_debias.files.writing import write_csv
 from lightning_debias.network.loaders import ModelOptions
 from lightning_debias.network.network import Network
-from lightning_debias.runtime.progress import tracked
+from lightning_debias.runtime.hardware import Precision
 from lightning_debias.workflows.opening import open_network
 
 
@@ -27,9 +26,11 @@ def predict(
     out: str | Path,
     batch_size: int = 32,
     device: str | None = None,
-    num_workers: int = 0,
+    num_workers: int | None = None,
     labels: bool = False,
     overwrite: bool = False,
+    devices: int | None = 1,
+    precision: Precision = "16-mixed",
     **options: Any,
 ) -> int:
     """Score a folder of photos: a CSV row an image, with a probability for each class.
@@ -43,17 +44,20 @@ def predict(
         out: The CSV file to write.
         batch_size: Photos scored at once.
         device: Such as "cpu" or "cuda:1". By default, the first GPU if there is one.
-        num_workers: Processes that decode photos.
+        num_workers: Processes that decode photos. By default up to 8 for a GPU, and else none.
         labels: Add a column with the names of the classes that reach the model's thresholds,
             or under a softmax with the likeliest.
         overwrite: Replace a file at out that this command did not write.
+        devices: How many devices share the photos. The command's default, null, is every GPU.
+        precision: "16-mixed" is fp16 on a GPU that is fast at it, and fp32 elsewhere.
         **options: Those of ``ModelOptions``, for a model that was trained elsewhere.
 
     Returns:
         The number of photos scored.
     """
     folder, described = Path(images).expanduser(), ModelOptions(**options)
-    paths, network = find_photos(folder), open_network(ckpt_path, device, described)
+    paths = find_photos(folder)
+    network = open_network(ckpt_path, device, described, devices, precision)
     if labels and "labels" in network.classes:
         raise InputError("A class is named 'labels', so no other column can be.")
     header, failures = ["image", *["labels"] * labels, *network.classes], list[str]()
@@ -93,24 +97,21 @@ def score_photos(
     network: Network,
     paths: list[Path],
     batch_size: int,
-    num_workers: int,
+    num_workers: int | None,
     on_failure: Callable[[str], None],
 ) -> Iterator[tuple[Path, Tensor]]:
     """Yield each readable photo's path and logits. ``on_failure`` is told of the others."""
-    check_at_least("batch_size", batch_size, 1)
-    check_at_least("num_workers", num_workers, 0)
-    photos = _Photos(paths, network.prepare)
-    loader = DataLoader(photos, batch_size, num_workers=num_workers, collate_fn=list)
-
-    def batches() -> Iterator[tuple[Tensor, list[Path]]]:
-        for batch in tracked(loader, len(loader), "Scoring", slow=len(paths) > 100):
-            for reason in (photo for _, photo in batch if isinstance(photo, str)):
-                on_failure(reason)
-            if read := [item for item in batch if isinstance(item[1], Tensor)]:
-                yield torch.stack([photo for _, photo in read]), [path for path, _ in read]
-
-    for output in network.run(batches()):
-        yield from zip(output.batch[1], output.logits.cpu(), strict=True)
+    unlabelled = LabelTable(paths, ["any"], torch.zeros(len(paths), 1))
+    loader, remaining = network.loader(unlabelled, batch_size, num_workers), iter(paths)
+    loader.dataset.reports_failures = True
+    for output in network.run(loader):
+        for failure, logits, path in zip(
+            output.batch[-1], output.logits.cpu(), remaining, strict=False
+        ):
+            if failure:
+                on_failure(failure)
+            else:
+                yield path, logits
 
 
 def _has_scores(header: list[str], file: Path) -> bool:
@@ -119,21 +120,3 @@ def _has_scores(header: list[str], file: Path) -> bool:
         is_ours = lines.readline() == ",".join(header) + "\r\n"
         cells = [row[-1] for row in csv.reader(lines)] if is_ours else []
     return any(len(cell) > 16 for cell in cells) and all(repr(float(c)) == c for c in cells)
-
-
-class _Photos(Dataset[tuple[Path, Tensor | str]]):
-    """Each photo's path, with its tensor or with the reason why it has none."""
-
-    def __init__(self, paths: list[Path], transform: Transform) -> None:
-        self.paths = paths
-        self.transform = transform
-
-    def __len__(self) -> int:
-        return len(self.paths)
-
-    def __getitem__(self, index: int) -> tuple[Path, Tensor | str]:
-        path = self.paths[index]
-        try:
-            return path, self.transform(load_photo(path))
-        except InputError as error:
-            return path, str(error)

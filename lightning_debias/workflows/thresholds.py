@@ -6,6 +6,7 @@ from typing import Any
 from lightning_debias.checkpoints.checkpoint import Checkpoint
 from lightning_debias.files.outputs import Outputs
 from lightning_debias.metrics.thresholds import Thresholds, best_f1_thresholds, checked_thresholds
+from lightning_debias.runtime.hardware import Precision
 from lightning_debias.workflows.opening import data_of, open_network
 
 
@@ -16,6 +17,8 @@ def set_thresholds(
     device: str | None = None,
     data: dict[str, Any] | None = None,
     overwrite: bool = False,
+    devices: int | None = 1,
+    precision: Precision = "16-mixed",
 ) -> dict[str, float]:
     """Copy a checkpoint with thresholds that are given, or tuned on its validation split.
 
@@ -27,6 +30,8 @@ def set_thresholds(
         device: Such as "cpu" or "cuda:1". By default, the first GPU if there is one.
         data: Settings of the DataModule that differ from the checkpoint's.
         overwrite: Replace a file at out that this command did not write.
+        devices: How many devices share the photos. The command's default, null, is every GPU.
+        precision: "16-mixed" is fp16 on a GPU that is fast at it, and fp32 elsewhere.
 
     Returns:
         The thresholds by class.
@@ -40,7 +45,8 @@ def set_thresholds(
         module = data_of(checkpoint, data or {})
         module.setup("validate")
         table = module.table("val")
-        logits = open_network(checkpoint, device).logits(module.table_dataloader(table))
+        network = open_network(checkpoint, device, None, devices, precision)
+        logits = network.logits(module.table_dataloader(table))
         thresholds = best_f1_thresholds(logits, table.targets)
     values = checked_thresholds(thresholds, record.classes, record.thresholds)
     with outputs.drafting() as draft:

@@ -9,6 +9,7 @@ from lightning_debias.data.readers.options import ReadOptions
 from lightning_debias.errors import InputError, describe_class_mismatch, some
 from lightning_debias.files.outputs import Outputs
 from lightning_debias.network.loaders import ModelOptions
+from lightning_debias.runtime.hardware import Precision
 from lightning_debias.workflows.opening import open_network
 from lightning_debias.workflows.prediction import score_photos
 
@@ -24,8 +25,10 @@ def write_voc_submission(
     competition: Literal["comp1", "comp2"] = "comp2",
     batch_size: int = 32,
     device: str | None = None,
-    num_workers: int = 0,
+    num_workers: int | None = None,
     overwrite: bool = False,
+    devices: int | None = 1,
+    precision: Precision = "16-mixed",
     **described: Any,
 ) -> Path:
     """Score a VOC split, and write a file for each class and the archive of them all.
@@ -39,8 +42,10 @@ def write_voc_submission(
         competition: "comp2" is for models that have seen other data, such as ImageNet or COCO.
         batch_size: Photos scored at once.
         device: Such as "cpu" or "cuda:1". By default, the first GPU if there is one.
-        num_workers: Processes that decode photos.
+        num_workers: Processes that decode photos. By default up to 8 for a GPU, and else none.
         overwrite: Replace files in out that this command did not write.
+        devices: How many devices share the photos. The command's default, null, is every GPU.
+        precision: "16-mixed" is fp16 on a GPU that is fast at it, and fp32 elsewhere.
         **described: Those of ``ModelOptions``, for a model that was trained elsewhere.
 
     Returns:
@@ -56,7 +61,7 @@ def write_voc_submission(
         raise InputError(f"{split}.txt lists no photos.")
     if missing := [path for path in paths if not path.is_file()]:
         raise InputError(f"{len(missing):,} {split} photos are missing: {some(missing, 3)}.")
-    network = open_network(ckpt_path, device, ModelOptions(**described))
+    network = open_network(ckpt_path, device, ModelOptions(**described), devices, precision)
     classes = list(next(iter(voc.class_lists(release).values()), voc.CLASSES))
     if set(classes) - set(network.classes):
         raise InputError(describe_class_mismatch("VOC", classes, "the checkpoint", network.classes))

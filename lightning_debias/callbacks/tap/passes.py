@@ -12,6 +12,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
 from torch.utils.data import (
+    BatchSampler,
     DataLoader,
     DistributedSampler,
     IterableDataset,
@@ -20,6 +21,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from lightning_debias.data.loader import PhotoLoader
 from lightning_debias.errors import InputError
 from lightning_debias.network.access import find_network
 from lightning_debias.network.network import Network
@@ -110,11 +112,14 @@ def training_loader(trainer: Trainer) -> DataLoader[Any]:
 def _share(loader: Any, trainer: Trainer) -> Iterable[Any]:
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return cast(Iterable[Any], loader)  # A stream does its own sharding.
+    rows = sorted(_indices(loader))[trainer.global_rank :: trainer.world_size]
     batch_size = getattr(loader.batch_sampler, "batch_size", 32) if loader.batch_sampler else None
+    if isinstance(loader, PhotoLoader) and batch_size:
+        return loader.over(BatchSampler(rows, batch_size, drop_last=False), loader.device)
     return DataLoader(
         loader.dataset,
         batch_size=batch_size,
-        sampler=sorted(_indices(loader))[trainer.global_rank :: trainer.world_size],
+        sampler=rows,
         num_workers=loader.num_workers,
         collate_fn=loader.collate_fn,
         pin_memory=loader.pin_memory,

@@ -12,12 +12,14 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from numpy.typing import NDArray
 from torch import Tensor
+from torchvision.transforms import InterpolationMode
+from torchvision.transforms.v2.functional import resize
 
 from lightning_debias.data.cache import cache_folder
 from lightning_debias.data.photos.decoding import load_photo
 from lightning_debias.data.photos.levels import in_range
 from lightning_debias.data.photos.preprocessing import Preprocessing
-from lightning_debias.data.photos.transforms import CROPPING_AUGMENTS, Augment, scaling
+from lightning_debias.data.photos.transforms import CROPPING_AUGMENTS, Augment, scaled_size
 from lightning_debias.errors import InputError
 from lightning_debias.files.writing import replacing
 
@@ -38,10 +40,9 @@ class PhotoCache:
             cache_folder() / "photos" if isinstance(folder, bool) else Path(folder).expanduser()
         )
         crops = preprocessing.resize == "crop" or augment in CROPPING_AUGMENTS
-        self._scale = scaling(preprocessing, crops)
+        self._steps, self._crops = preprocessing, crops
         side = f"short{preprocessing.short_side}" if crops else f"square{preprocessing.image_size}"
-        self._range = preprocessing.pixel_range
-        parts = (side, preprocessing.interpolation, *map(str, self._range or ()))
+        parts = (side, preprocessing.interpolation, *map(str, preprocessing.pixel_range or ()))
         self._folder = str(folder / "-".join(parts))
         self._writable = True
 
@@ -56,7 +57,9 @@ class PhotoCache:
                 *saved, height, width = _HEADER.unpack(file.read(_HEADER.size))
                 if tuple(saved) == state:
                     return _as_tensor(np.fromfile(file, np.uint8).reshape(height, width, 3))
-        pixels = np.array(self._scale(in_range(load_photo(path), self._range)))
+        photo = in_range(load_photo(path), self._steps.pixel_range)
+        size = scaled_size(self._steps, photo.height, photo.width, self._crops)
+        pixels = np.array(resize(photo, size, InterpolationMode(self._steps.interpolation)))
         if self._writable:
             try:
                 with replacing(Path(entry)) as draft:

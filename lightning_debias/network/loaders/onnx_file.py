@@ -25,6 +25,8 @@ _EXPORTED = ("label_names", "thresholds", "preprocessing", "task")
 class OnnxModule(nn.Module):
     """Maps (B, 3, H, W) images to logits, whatever batch size and layout the graph is built for."""
 
+    runs_in_torch = False  # So its precision is the graph's, and it stays in this process.
+
     def __init__(self, session: Any, head: nn.Linear | None) -> None:
         super().__init__()
         self.session, self.head, self.input = session, head, session.get_inputs()[0]

@@ -21,6 +21,7 @@ from lightning_debias.network.loaders import ModelOptions, names_a_model
 from lightning_debias.network.loaders.class_map import with_class_map
 from lightning_debias.network.network import Network
 from lightning_debias.report.audit_words import Origin
+from lightning_debias.runtime.hardware import Precision
 from lightning_debias.runtime.modes import left_as_found
 from lightning_debias.runtime.notes import collecting
 from lightning_debias.training.batches import Layout
@@ -125,6 +126,8 @@ def audit_files(
     data: dict[str, Any] | None = None,
     overwrite: bool = False,
     context_columns: list[str] | str | None = None,
+    devices: int | None = 1,
+    precision: Precision = "16-mixed",
     **options: Any,
 ) -> Audit:
     """Audit a saved model on labelled photos, or any model from a file of its scores.
@@ -145,6 +148,8 @@ def audit_files(
         data: Settings of the DataModule that differ from the checkpoint's.
         overwrite: Replace files in out that this command did not write.
         context_columns: The labels' columns that are contexts and no classes, such as a site.
+        devices: How many devices share the photos. The command's default, null, is every GPU.
+        precision: "16-mixed" is fp16 on a GPU that is fast at it, and fp32 elsewhere.
         **options: Those of ``AuditOptions``, ``DiscoverOptions`` and ``ModelOptions``.
     """
     described, search = ModelOptions.take(options), DiscoverOptions.take(options)
@@ -171,10 +176,7 @@ def audit_files(
         )
     if described.given() and not any(is_model):
         raise InputError(f"--{next(iter(described.given()))} describes a model, not --scores.")
-    loading = {
-        "batch_size": data.get("batch_size", 32),
-        "num_workers": data.get("num_workers") or 0,
-    }
+    loading = {"batch_size": data.get("batch_size", 32), "num_workers": data.get("num_workers")}
     split = split and split_name(split)
     named = {"ckpt_path": ckpt_path, "scores": scores, "split": split}
     named |= described.flags()
@@ -184,7 +186,8 @@ def audit_files(
     with collecting() as notes:
         unmapped = replace(described, class_map=None)
         models = {
-            file: SavedModel.open(file, device, unmapped) for file in compress(files, is_model)
+            file: SavedModel.open(file, device, unmapped, devices, precision)
+            for file in compress(files, is_model)
         }
         if ckpt_path:
             source, split, table = _labels_of_model(models[files[0]], data, split)

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from lightning_debias.data import LabelTable
 from lightning_debias.network.heads.local import LocalHead, pool_patches
-from lightning_debias.runtime.hardware import default_workers
 from lightning_debias.runtime.progress import tracked
 from lightning_debias.training.classifier import MultiLabelClassifier
 from lightning_debias.workflows.concepts.options import DiscoverOptions
@@ -86,7 +85,7 @@ def open_store(table: LabelTable, options: DiscoverOptions, folder: Path) -> Fea
             image_size=options.concept_image_size,
             backbone_args=options.concept_backbone_args,
         )
-    return FeatureStore(model.eval().as_network(), table, folder, _BATCH, default_workers(None))
+    return FeatureStore(model.eval().as_network(), table, folder, _BATCH)
 
 
 def learn_concepts(patches: Patches, photos: Photos, count: int, device: torch.device) -> Concepts:

@@ -17,8 +17,9 @@ from lightning_debias.errors import InputError, check_at_least, check_choice
 from lightning_debias.files.outputs import RECEIPTS, Outputs
 from lightning_debias.network.heads import LinearHead, LocalHead
 from lightning_debias.network.loaders import ModelOptions
-from lightning_debias.runtime.hardware import choose_device, default_workers
+from lightning_debias.runtime.hardware import choose_device, count_devices
 from lightning_debias.runtime.notes import announce
+from lightning_debias.runtime.ranks import on_devices
 from lightning_debias.training.classifier import MultiLabelClassifier
 from lightning_debias.training.loading import checkpoint_of
 from lightning_debias.workflows.auditing import Audit, AuditOptions
@@ -27,7 +28,6 @@ from lightning_debias.workflows.auditing.result import FILES
 from lightning_debias.workflows.debiasing.candidates import SHARPNESS, Contest
 from lightning_debias.workflows.debiasing.photos import plan_photos
 from lightning_debias.workflows.debiasing.proof import before_and_after
-from lightning_debias.workflows.debiasing.ranks import run_contest
 from lightning_debias.workflows.feature_store import BACKBONE, FeatureStore
 from lightning_debias.workflows.opening import SavedModel
 from lightning_debias.workflows.patch_training import epochs_for
@@ -94,20 +94,21 @@ def debias(
         check_choice("task", task, get_args(Task))
         settings["single_label"] = task == "multiclass"
     check_at_least("seed", seed, 0)
-    chosen, count = _devices(device, devices)
+    chosen = choose_device(device)
+    count = count_devices(chosen, devices)
     if not settings.get("image_size"):
         settings["image_size"] = size = 224 if chosen.type == "cpu" else 448
         where = "the CPU" if chosen.type == "cpu" else f"{count} GPU{'s' * (count > 1)}"
         announce(f"Working on {where}, so at {size} px. --data.image_size gives another size.")
     described = ModelOptions(**ckpt_options or {})
-    rival = SavedModel.open(ckpt_path, device, described) if ckpt_path else None
+    rival = SavedModel.open(ckpt_path, device, described, devices) if ckpt_path else None
     trained_with = rival.checkpoint.data_settings if rival and rival.checkpoint else {}
     module, plan = plan_photos(Path(root).expanduser(), settings, trained_with)
     given = named_pairs(pairs) if pairs is not None else module.skew_pairs
     index_pairs(given, module.classes, module.context_names)
-    loading = (module.batch_size, default_workers(module.num_workers))
+    loading = {"batch_size": module.batch_size, "num_workers": module.num_workers}
     earlier = (
-        from_model(Path(ckpt_path), rival, plan.table.select(plan.reported))
+        from_model(Path(ckpt_path), rival, plan.table.select(plan.reported), **loading)
         if ckpt_path and rival
         else None
     )
@@ -117,7 +118,9 @@ def debias(
         build = partial(_model, backbone, backbone_args, module)
         model = build(partial(LocalHead, sharpness=SHARPNESS), pretrained)
     parent = Path(keep_patches).expanduser() if keep_patches else out / RECEIPTS / "patches"
-    store = FeatureStore(model.as_network(), plan.table, parent, *loading)
+    store = FeatureStore(
+        model.as_network(), plan.table, parent, module.batch_size, module.num_workers
+    )
     store.reserve(plan.used, max_patches_gb)
     found = module.training_boxes() if boxes and module.task == "multilabel" else None
     if found:
@@ -130,7 +133,7 @@ def debias(
         seed,
         module.task,
     )
-    outcome = run_contest(contest, chosen, count)
+    outcome = on_devices(contest.run, chosen, count)
 
     result = before_and_after(
         contest, outcome, module, model.as_network(), earlier, AuditOptions(pairs=given or None)
@@ -146,16 +149,6 @@ def debias(
     if not keep_patches:
         shutil.rmtree(parent)
     return result
-
-
-def _devices(name: str | None, count: int | None) -> tuple[torch.device, int]:
-    device = choose_device(name)
-    if count is None:
-        return device, torch.cuda.device_count() if device == torch.device("cuda") else 1
-    check_at_least("devices", count, 1)
-    if device.type == "cuda" and count > (torch.cuda.device_count() if device.index is None else 1):
-        raise InputError(f"devices is {count}, but {device} names fewer GPUs than that.")
-    return device, count
 
 
 def _model(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -69,17 +69,6 @@ class Outcome(NamedTuple):
     scores: list[float]
     probe: Finalist
     winner: Finalist
-
-    def as_plain(self) -> dict[str, Any]:
-        """Return it as tensors and plain values."""
-        finalists = [(place, *rows, logits) for place, rows, logits in self[1:]]
-        return {"scores": self.scores, "finalists": finalists}
-
-    @classmethod
-    def of(cls, plain: dict[str, Any]) -> "Outcome":
-        """Undo ``as_plain``."""
-        finalists = (Finalist(n, Rows(*rows), logits) for n, *rows, logits in plain["finalists"])
-        return cls(plain["scores"], *finalists)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from lightning_debias.errors import InputError, describe_class_mismatch
 from lightning_debias.files.outputs import Outputs
 from lightning_debias.metrics.thresholds import Thresholds
 from lightning_debias.network.loaders import ModelOptions
+from lightning_debias.runtime.hardware import Precision
 from lightning_debias.workflows.opening import SavedModel
 from lightning_debias.workflows.refitting.choice import RefitOptions
 from lightning_debias.workflows.refitting.in_place import refit_network
@@ -22,6 +23,8 @@ def refit_checkpoint(
     device: str | None = None,
     data: dict[str, Any] | None = None,
     overwrite: bool = False,
+    devices: int | None = 1,
+    precision: Precision = "16-mixed",
     **options: Any,
 ) -> Refit:
     """Copy a saved model with its last layer refitted on its training and validation images.
@@ -37,10 +40,13 @@ def refit_checkpoint(
         device: Such as "cpu" or "cuda:1". By default, the first GPU if there is one.
         data: Settings of the DataModule that differ from the checkpoint's.
         overwrite: Replace a file at out that this command did not write.
+        devices: How many devices share the photos. The command's default, null, is every GPU.
+        precision: "16-mixed" is fp16 on a GPU that is fast at it, and fp32 elsewhere.
         **options: Those of ``RefitOptions``, and of ``ModelOptions``.
     """
     described = ModelOptions.take(options)
-    aim, saved = RefitOptions(**options), SavedModel.open(ckpt_path, device, described)
+    aim = RefitOptions(**options)
+    saved = SavedModel.open(ckpt_path, device, described, devices, precision)
     network, checkpoint = saved.network.with_thresholds(thresholds), saved.checkpoint
     if obstacle := network.refit_obstacle():
         raise InputError(obstacle)

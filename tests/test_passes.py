@@ -1,0 +1,87 @@
+"""The inference pass in half precision, and on several devices."""
+
+import pickle
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_debias import InputError, predict
+from lightning_debias.data import read_labels
+from lightning_debias.network import sharing
+from lightning_debias.network.network import Network
+from lightning_debias.runtime.hardware import count_devices, runs_in_half
+from lightning_debias.workflows.opening import open_network
+from tests.helpers import make_model, read_csv, run_cli, save
+
+
+def test_a_batch_that_overflows_in_fp16_is_run_again():
+    layer = nn.Linear(1, 1, bias=False)
+    nn.init.ones_(layer.weight)
+    network = replace(Network(layer, ["a"]), half=True)
+    found = network.logits([[torch.tensor([[value]])] for value in (2049.0, 70_001.0)])
+    assert found.flatten().tolist() == [2048, 70_001]
+
+
+@pytest.mark.parametrize(
+    ("card", "precision", "half"),
+    [((7, 0), "16-mixed", True), ((6, 1), "16-mixed", False), ((9, 0), "32-true", False)],
+)
+def test_fp16_is_for_cards_that_are_fast_at_it(card, precision, half, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: card)
+    assert runs_in_half(torch.device("cuda"), precision) == half
+    assert not runs_in_half(torch.device("cpu"), precision)
+
+
+def test_every_gpu_is_used_unless_one_is_named_or_the_photos_are_few(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    gpu, second = torch.device("cuda"), torch.device("cuda:1")
+    assert [count_devices(device, None) for device in (gpu, second)] == [4, 1]
+    assert [sharing.devices_for(photos, gpu) for photos in (2_500, 40_000)] == [2, 4]
+    with pytest.raises(InputError, match="devices is 2, but cuda:1 names fewer"):
+        count_devices(second, 2)
+
+
+@pytest.mark.parametrize("count", [2, 7])  # With 7, a device gets no batch.
+def test_a_shared_pass_gives_each_batch_in_order(count, scenes, monkeypatch):
+    def in_turn(job, device, count):
+        for rank in range(count):
+            monkeypatch.setattr(sharing, "rank_and_world_size", lambda rank=rank: (rank, count))
+            pickle.loads(pickle.dumps(job))(device)
+
+    monkeypatch.setattr(sharing, "on_devices", in_turn)
+    network = open_network(save(make_model(image_size=32)), "cpu")
+    network.head.bias.data += 1  # It is the model as it now is that runs, and not its file.
+    loader = network.loader(read_labels(scenes, "val"), batch_size=4)
+    one, several = (
+        [
+            (batch[1:], *rest)
+            for batch, *rest in replace(network, devices=n).run(loader, at_head=True)
+        ]
+        for n in (1, count)
+    )
+    torch.testing.assert_close(several, one)
+
+
+@pytest.mark.slow
+def test_two_processes_predict_as_one_and_name_a_damaged_photo(scenes, capsys):
+    shutil.copytree(scenes / "val2017", "in")
+    Path("in/0_damaged.jpg").write_text("no photo")
+    save(make_model(image_size=32))
+    with pytest.raises(InputError, match="left out 1"):
+        predict("model.ckpt", "in", "one.csv", batch_size=4, device="cpu")
+    with pytest.raises(SystemExit):
+        run_cli(
+            "predict --ckpt_path model.ckpt --images in --out two.csv --batch_size 4",
+            "--device cpu --devices 2",
+        )
+    assert "0_damaged.jpg" in capsys.readouterr().err
+    one, two = read_csv("one.csv"), read_csv("two.csv")
+    assert [row.pop("image") for row in one] == [row.pop("image") for row in two]
+    for expected, found in zip(one, two, strict=True):
+        assert list(map(float, found.values())) == pytest.approx(
+            list(map(float, expected.values()))
+        )
