@@ -26,7 +26,7 @@ benchmark: $(READY)
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 gpu-check: test
-	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 # The tests, with each dependency at the lower bound that pyproject.toml declares.
 test-oldest:

@@ -1,6 +1,6 @@
-"""The checks that need a GPU: fp16 with every method, step ratios, and the memory of ccd_coco.yaml.
+"""The checks that need a GPU: fp16 with every method, speed, and the memory of ccd_coco.yaml.
 
-    make gpu-check
+    make gpu-check ARGS="--photos coco/val2017"
 
 --rehearse runs the same code on a CPU with tiny sizes. Its figures mean nothing.
 """
@@ -12,10 +12,12 @@ import logging
 import tempfile
 import warnings
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 import yaml
+from feeding import SETTINGS, feeding_ratios
 from steps import Workload, step_ratios
 
 from lightning_debias import cli
@@ -70,10 +72,12 @@ def peak_memory(folder: Path, common: list[str], batch_size: int) -> float:
 
 
 def main() -> None:
-    """Run the three checks."""
+    """Run the checks."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true")
-    rehearses = parser.parse_args().rehearse
+    parser.add_argument("--photos", type=Path, help="Full-size photos, for the speed of `fit`.")
+    args = parser.parse_args()
+    rehearses = args.rehearse
     if not (rehearses or torch.cuda.is_available()):
         raise SystemExit("torch sees no GPU.")
     warnings.simplefilter("ignore")
@@ -91,6 +95,12 @@ def main() -> None:
             work = Workload(backbone, size, batch, 8, "gpu", "16-mixed")
             tiny = Workload("test_resnet", 64, steps=2)
             step_ratios(tiny if rehearses else work, rounds=2 if rehearses else 5)
+
+        for run in SETTINGS if args.photos else ():
+            small = replace(run, backbone="test_resnet", size=32, workers=1, steps=3, device="cpu")
+            feeding_ratios(args.photos, small if rehearses else run, rounds=2)
+        if not args.photos:
+            print("| The speed of `fit` needs --photos | | | |")
 
         common += ["--model.backbone=test_resnet", "--data.image_size=32"] * rehearses
         peaks = {size: peak_memory(folder, common, size) for size in (8, 16, 32, 64, 128)}

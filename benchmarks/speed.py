@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from analysis import growth, metric_ratios
-from loading import loader_ratios
+from loading import loader_ratios, worker_ratios
 from refitting import refit_ratio
 from steps import Workload, fit_ratio, step_ratios
 from timing import interleaved, print_ratio, stopwatch
@@ -47,6 +47,7 @@ def main() -> None:
         "fit": lambda rounds: fit_ratio(Workload(steps=12), 2 * rounds),
         "refit": lambda _: refit_ratio(3),
         "loader": lambda rounds: loader_ratios(args.photos, 4 * rounds),
+        "workers": lambda rounds: worker_ratios(args.photos, rounds),
         "metrics": metric_ratios,
         "startup": startup_ratios,
         "growth": lambda _: growth(2),
@@ -60,8 +61,8 @@ def main() -> None:
     logging.disable(logging.INFO)
     print("| What | Median | Quartiles | Target |\n|---|---|---|---|")
     for name in args.only:
-        if name == "loader" and args.photos is None:
-            print("| The loader needs --photos | | | |")
+        if name in ("loader", "workers") and args.photos is None:
+            print(f"| {name} needs --photos | | | |")
         else:
             parts[name](args.rounds)
 

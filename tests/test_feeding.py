@@ -162,14 +162,13 @@ class TestDecodingOnTheDevice:
         with pytest.warns(UserWarning, match="--data.decode_on workers"):
             assert decoded(assorted).equal(decoded(assorted, decode_on="workers"))
 
-    @pytest.mark.parametrize(
-        ("card", "size", "pays"), [((9, 0), 224, True), ((9, 0), 448, False), ((7, 0), 224, False)]
-    )
-    def test_it_is_chosen_for_small_inputs_on_a_card_with_a_decoder(
-        self, card, size, pays, monkeypatch
-    ):
+    @pytest.mark.parametrize(("card", "chosen"), [((9, 0), True), ((7, 0), False)])
+    def test_it_is_chosen_on_a_card_with_a_decoder(self, card, chosen, assorted, monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: card)
-        assert jpegs.decoding_pays(torch.device("cuda"), size) == pays
+        photos = PhotoDataset(assorted, build_transform(Preprocessing(32)))
+        loader = PhotoLoader(photos, 6, device=torch.device("cuda"), decode_on="auto")
+        ((packed, _),) = DataLoader.__iter__(loader)
+        assert bool(packed.jpegs) == chosen
 
 
 def test_the_next_batch_is_begun_before_this_one_is_given_and_a_failure_arrives_in_turn():

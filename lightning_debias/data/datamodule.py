@@ -74,7 +74,7 @@ class MultiLabelDataModule(LightningDataModule):
         cache_photos: Keep decoded, scaled photos on disk for later epochs and runs: in the cache
             folder, or in the one that is given.
         decode_on: Where the training JPEGs are decoded: by the workers, or on the "device". "auto"
-            takes the device for small inputs on a card with a JPEG decoder, such as an A100.
+            takes the device if it is a card with a JPEG decoder, such as an A100.
         generate_scenes: Draw the quick start's scenes into root, if it does not exist.
         **reading: How to read the files, as for ``ReadOptions``.
     """

@@ -13,7 +13,7 @@ from lightning_debias.data.dataset import Draw, PhotoDataset
 from lightning_debias.data.packing import pack
 from lightning_debias.data.photos.cache import PhotoCache
 from lightning_debias.data.photos.decoding import load_photo
-from lightning_debias.data.photos.jpegs import decoding_pays, load_undecoded
+from lightning_debias.data.photos.jpegs import has_decoder, load_undecoded
 from lightning_debias.data.photos.transforms import TORCH_FILTERS, Pipeline
 from lightning_debias.runtime.feeding import Waiting, beside
 
@@ -82,7 +82,7 @@ class PhotoLoader(DataLoader[tuple[Any, ...]]):
         pipeline, device = self._pipeline, self.device
         if not (pipeline and device and self.dataset.load is load_photo):
             return False
-        pays = self.decode_on == "auto" and decoding_pays(device, pipeline.steps.image_size)
+        pays = self.decode_on == "auto" and has_decoder(device)
         return pipeline.steps.interpolation in TORCH_FILTERS and (
             pays or self.decode_on == "device"
         )

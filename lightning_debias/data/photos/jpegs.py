@@ -16,7 +16,6 @@ from lightning_debias.data.photos.transforms import Pipeline, Plan
 _MOST_PIXELS = 2_000_000  # A batch is on the device at full size. This keeps it to 6 MB a photo.
 _END = b"\xff\xd9"
 _WITH_DECODER = ((8, 0), (9, 0), (10, 0))  # A100 and A30, H100 and H200, B200.
-_LARGEST_INPUT = 320  # On larger inputs a network is slow enough for the workers to keep up.
 
 
 class Jpeg(NamedTuple):
@@ -28,10 +27,10 @@ class Jpeg(NamedTuple):
     width: int
 
 
-def decoding_pays(device: torch.device, image_size: int) -> bool:
-    """Whether a device decodes in hardware, and its network would otherwise wait for workers."""
-    is_small = device.type == "cuda" and not torch.version.hip and image_size <= _LARGEST_INPUT
-    return is_small and torch.cuda.get_device_capability(device) in _WITH_DECODER
+def has_decoder(device: torch.device) -> bool:
+    """Whether a device decodes in hardware. Other cards take the time from the network."""
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return is_nvidia and torch.cuda.get_device_capability(device) in _WITH_DECODER
 
 
 def load_undecoded(path: Path) -> Jpeg | Image.Image:
