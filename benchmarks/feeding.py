@@ -17,7 +17,7 @@ import timm
 import torch
 import torch.nn.functional as F
 from loading import Usual
-from timing import interleaved, print_ratio
+from timing import Timed, interleaved, print_ratio
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -115,7 +115,7 @@ def feeding_ratios(photos: Path, run: Setting, rounds: int) -> None:
         loader = DataLoader(usual, run.batch_size, True, num_workers=run.workers, pin_memory=True)
         images, targets = next(iter(loader))
         ready = images.to(run.device, memory_format=torch.channels_last), targets.to(run.device)
-        jobs = {
+        jobs: dict[str, Timed] = {
             "tuned": lambda: by_hand(run, repeat(ready, run.steps)),
             "Pillow": partial(by_hand, run, loader),
             **{

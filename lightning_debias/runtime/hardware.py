@@ -5,8 +5,8 @@ import re
 from typing import Literal, get_args
 
 import torch
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import suggested_max_num_workers
 
 from lightning_debias.errors import InputError, check_at_least, check_choice

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from lightning.fabric import Fabric
-from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from torch.multiprocessing.spawn import ProcessRaisedException
 
 from lightning_debias.errors import InputError, message_of

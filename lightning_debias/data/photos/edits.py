@@ -120,7 +120,7 @@ def _without(quality: str, levels: Tensor) -> Tensor:
         inner.copy_(((F.avg_pool2d(levels, 3, 1, divisor_override=1) + 4 * inner) / 13).round_())
         return levels
     red, green, blue = levels.split(1, dim=1)
-    grey = ((19595 * red + 38470 * green + 7471 * blue + 32768) / 65536).floor_()
+    grey: Tensor = ((19595 * red + 38470 * green + 7471 * blue + 32768) / 65536).floor_()
     if quality == "colour":
         return grey
     return (grey.mean(dim=(2, 3), keepdim=True, dtype=torch.float64) + 0.5).floor_().float()
