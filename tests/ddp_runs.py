@@ -33,7 +33,7 @@ def run_all(root, devices):
     def run(name, model, callbacks, *data):
         trainer = make_trainer(callbacks=callbacks, **options)
         trainer.fit(model, *data)
-        scores = {k: v for k, v in trainer.callback_metrics.items() if k.startswith("val/")}
+        scores = {k: v for k, v in trainer.callback_metrics.items() if k != "train/loss"}
         results[name] = {"weights": model.state_dict(), "scores": scores}
 
     for name, head in HEADS.items():

@@ -2,9 +2,12 @@ import numpy as np
 import pytest
 import torch
 from sklearn import metrics as sk
+from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_debias import InputError
 from lightning_debias.metrics import MultiLabelMetrics, average_precision, hard_negative_rate
+from lightning_debias.training.epoch_logits import EpochLogits, HardNegatives
+from tests.helpers import make_model
 
 CLASSES = list("abcdefg")
 
@@ -84,6 +87,59 @@ def test_hard_negative_rate_equals_a_loop():
     ]
     rate = hard_negative_rate(torch.tensor(logits), torch.tensor(targets))
     assert 0 < rate.item() == pytest.approx(np.mean(hard))
+
+
+@pytest.mark.parametrize(("spread", "centre"), [(3, 0), (0.05, -4), (1, 12), (30, 0)])
+def test_the_training_rate_is_within_a_bin_of_the_exact_one(spread, centre):
+    torch.manual_seed(0)
+    targets = torch.randint(-1, 2, (3000, 4)).float()
+    targets[:, 3].clamp_(max=0)
+    logits, counter = centre + spread * (torch.randn(3000, 4) + targets / 2), HardNegatives()
+    logits[0], targets[0, 0] = torch.nan, 1
+    sizes = set()
+    for batch in zip(logits.split(70), targets.split(70), strict=True):
+        counter.update(*batch)
+        sizes.add(sum(part.nbytes for part in counter.kept))
+    assert len(sizes) == 1
+
+    def exact(margin):
+        hard = [
+            x[y == 0] > x[y == 1].sigmoid().nanmean().logit() + margin
+            for x, y in zip(logits.T.double()[:3], targets.T[:3], strict=True)
+        ]
+        return torch.cat(hard).double().mean().item()
+
+    rate = counter.finish().item()
+    assert exact(1 / 64) <= rate <= exact(-1 / 64)
+    assert rate == pytest.approx(exact(0), abs=0.01)
+
+
+def test_counting_hard_negatives_reads_no_value():
+    counter, logits = HardNegatives(), torch.zeros(5, 3, dtype=torch.half, device="meta")
+    counter.update(logits, logits.float())
+    assert counter.finish().is_meta
+
+
+def test_an_epoch_leaves_out_the_padding(monkeypatch):
+    monkeypatch.setattr("lightning_debias.training.epoch_logits._ENTRIES_ON_DEVICE", 1)
+    loader = DataLoader(range(7), sampler=DistributedSampler(range(7), 2, 1))
+    logits, targets = torch.tensor([[1.0], [2], [-2], [3]]), torch.tensor([[1.0], [0], [0], [0]])
+    collector, counter = EpochLogits(), HardNegatives()
+    for each in (collector, counter):
+        each.start(loader)
+        for row in range(4):
+            each.update(logits[row, None], targets[row, None])
+    torch.testing.assert_close(collector.finish(), (logits[:3], targets[:3]))
+    assert counter.finish() == 0.5
+    assert collector.finish() is counter.finish() is None
+
+
+def test_a_large_splits_loss_is_the_mean_over_its_known_labels(monkeypatch):
+    monkeypatch.setattr("lightning_debias.training.steps._LOSSES_AT_ONCE", 100)
+    logits, targets = (part[:, :6] for part in problem(0, False, 0.2))
+    expected = sk.log_loss(targets[targets >= 0], 1 / (1 + np.exp(-logits[targets >= 0])))
+    scores = make_model().compute_metrics(torch.tensor(logits), torch.tensor(targets).float())
+    assert scores["loss"].item() == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def test_logged_scores_are_the_whole_splits_and_are_freed(batch_size, scenes):
     loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, targets)
     assert logged["val/loss"].item() == pytest.approx(loss.item(), rel=1e-5)
     assert 0 <= logged["train/hard_negative_rate"] <= 1
-    assert model._train_logits.logits == model._eval_logits.logits == []
+    assert model._hard_negatives.kept == model._eval_logits.kept == []
 
 
 @pytest.mark.slow

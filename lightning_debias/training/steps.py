@@ -3,19 +3,22 @@
 from collections.abc import Sequence
 
 from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
 from lightning_debias.bias.contexts import Contexts
 from lightning_debias.bias.labels import Task, as_columns
 from lightning_debias.errors import InputError
-from lightning_debias.metrics import hard_negative_rate, summarise
+from lightning_debias.metrics import summarise
 from lightning_debias.metrics.accuracy import accuracy, worst_group_accuracy
 from lightning_debias.network.network import softmax_log_odds
 from lightning_debias.runtime.lightning_internals import callbacks_of, has_trainer, logs_after
 from lightning_debias.runtime.loggers import log_scores
 from lightning_debias.training.batches import Batch, part_of
-from lightning_debias.training.epoch_logits import EpochLogits
+from lightning_debias.training.epoch_logits import EpochLogits, HardNegatives
 from lightning_debias.training.finite import NonFiniteGuard
+
+_LOSSES_AT_ONCE = 1 << 25
 
 
 class ScoredModule(LightningModule):
@@ -27,7 +30,7 @@ class ScoredModule(LightningModule):
         super().__init__()
         self.context_names: list[str] = []
         self._task: Task | None = None
-        self._train_logits = EpochLogits()
+        self._hard_negatives = HardNegatives()
         self._eval_logits = EpochLogits()
         self._validated: tuple[int, dict[str, float]] = (-1, {})
 
@@ -64,7 +67,7 @@ class ScoredModule(LightningModule):
             scores["accuracy"] = accuracy(logits, targets)
         else:
             scores = summarise(logits, targets, self.classes)
-        return {"loss": self.compute_loss(logits, targets), **scores}
+        return {"loss": self._whole_loss(logits, targets), **scores}
 
     def configure_callbacks(self) -> Sequence[Callback] | Callback:
         """Add a ``NonFiniteGuard``, unless the Trainer has one."""
@@ -72,14 +75,15 @@ class ScoredModule(LightningModule):
         return [] if guarded else [NonFiniteGuard()]
 
     def on_train_epoch_start(self) -> None:
-        """Begin to collect logits."""
-        self._train_logits.start(self.trainer.train_dataloader)
+        """Begin to count hard negatives."""
+        self._hard_negatives.start(self.trainer.train_dataloader)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """Return the loss of a batch of (images, targets)."""
         logits, targets = self(part_of(batch, "images")), self._targets(batch)
         loss = self.compute_loss(logits, targets)
-        self._train_logits.update(logits, targets)
+        if self.task == "multilabel":
+            self._hard_negatives.update(logits, targets)
         self.log("train/loss", loss, batch_size=len(targets))
         # prog_bar=True would make the host wait for the loss at every step.
         if has_trainer(self) and (batch_idx == 0 or logs_after(self.trainer, batch_idx)):
@@ -88,8 +92,8 @@ class ScoredModule(LightningModule):
 
     def on_train_epoch_end(self) -> None:
         """Log the curve by which Liu et al. choose the snapshot's epoch."""
-        if (seen := self._train_logits.finish()) and self.task == "multilabel":
-            self.log("train/hard_negative_rate", hard_negative_rate(*seen), sync_dist=True)
+        if (rate := self._hard_negatives.finish()) is not None:
+            self.log("train/hard_negative_rate", rate, sync_dist=True)
 
     def on_validation_epoch_start(self) -> None:
         """Begin to collect logits."""
@@ -143,14 +147,28 @@ class ScoredModule(LightningModule):
         known = Contexts.of(self.classes, self._targets(batch), names, values)
         self._eval_logits.update(self(part_of(batch, "images")), known.values)
 
+    def _whole_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Return a split's loss. It may have weights on the device, so it runs there, in parts."""
+        rows = max(1, _LOSSES_AT_ONCE // logits.shape[1])
+        total, count = logits.new_zeros((), device=self.device), 0
+        for x, y in zip(logits.split(rows), targets.split(rows), strict=True):
+            known = max(int((y >= 0).count_nonzero()), 1)
+            count += known
+            loss = self.compute_loss(x.to(self.device), y.to(self.device))
+            total = total + (loss - total) * (known / count)
+        return total
+
     def _log_scores(self, prefix: str) -> dict[str, float]:
         scores: dict[str, Tensor] = {}
         if seen := self._eval_logits.finish():
+            if type(self).compute_metrics is not ScoredModule.compute_metrics:
+                seen = seen[0].to(self.device), seen[1].to(self.device)  # An override may need it.
             logits, known = seen[0], Contexts(self.classes, self._watched_contexts, seen[1])
             scores = self.compute_metrics(logits, known.targets)
             if self.task == "multiclass":
                 worst = worst_group_accuracy(logits, known.targets, known.situations()[1])
                 scores = scores | {"worst_group_accuracy": worst}
         bar = f"{prefix}/{self.main_score}"
-        log_scores(self, {f"{prefix}/{k}": v for k, v in scores.items()}, bar=bar)
+        logged = {f"{prefix}/{name}": value for name, value in scores.items()}
+        log_scores(self, move_data_to_device(logged, self.device), bar=bar)  # For NCCL.
         return {name: float(value) for name, value in scores.items()}

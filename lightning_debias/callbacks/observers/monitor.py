@@ -179,6 +179,7 @@ class BiasMonitor(PairCallback):
                 self._weight, among_classes(known.index(pairs), len(classes))
             )
             figures["pair_similarity"] = similarity.mean()
+        figures = {name: value.to(pl_module.device) for name, value in figures.items()}  # For NCCL.
         hook = "on_test_epoch_end" if trainer.testing else "on_validation_epoch_end"
         if is_overridden(hook, pl_module):  # It may yet log a mAP of its own.
             self._late_map = figures.pop("mAP")
