@@ -12,9 +12,10 @@ import timm
 import torch
 import torch.nn.functional as F
 from timing import Timed, interleaved, print_ratio, stopwatch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_debias import CCDHead, LinearHead, MultiLabelClassifier
+from lightning_debias import CCDHead, LinearHead, MultiLabelClassifier, SplitBiasedHead
 from lightning_debias import callbacks as cb
 
 CLASSES = [f"class {number}" for number in range(171)]
@@ -25,6 +26,9 @@ METHODS: dict[str, tuple[Any, Callable[[], list[L.Callback]]]] = {
     "context offset": (LinearHead, lambda: [cb.ContextOffset(PAIRS)]),
     "weighted loss": (LinearHead, lambda: [cb.WeightedLoss(PAIRS)]),
     "class balancing": (LinearHead, lambda: [cb.ClassBalancing(PAIRS)]),
+    "removing labels": (LinearHead, lambda: [cb.RemoveCooccurLabels(PAIRS)]),
+    "group DRO": (LinearHead, lambda: [cb.GroupDRO(PAIRS, skip_empty=True)]),
+    "split biased": (SplitBiasedHead, lambda: [cb.SplitBiased(PAIRS)]),
     "CCD": (CCDHead, lambda: [cb.ConfounderSnapshot(0)]),
     "CAM": (LinearHead, lambda: [cb.CAMRegularizer(PAIRS)]),
 }
@@ -52,6 +56,12 @@ class Workload:
         images = torch.randn(len(rows), 3, self.image_size, self.image_size)
         return DataLoader(TensorDataset(images, labels), self.batch_size)
 
+    def resident(self, times: int) -> DataLoader[Any]:
+        """Return those batches ``times`` over, on the device: a copy would hide a step's cost."""
+        device = "cpu" if self.accelerator == "cpu" else "cuda"
+        batches = [[part.to(device) for part in batch] for batch in self.loader()]
+        return DataLoader(batches * times, batch_size=None)
+
     def model(self, head: Any = LinearHead, **options: Any) -> MultiLabelClassifier:
         """Return our module, with random weights."""
         return MultiLabelClassifier(self.backbone, CLASSES, head, pretrained=False, **options)
@@ -62,6 +72,7 @@ class Workload:
             accelerator=self.accelerator,
             devices=1,
             precision=self.precision,
+            benchmark=True,  # As in the recipes.
             max_epochs=1,
             callbacks=callbacks,
             logger=False,
@@ -87,12 +98,38 @@ class Turns(L.Callback):
             self.go.acquire()
 
 
+class Operators(TorchDispatchMode, L.Callback):
+    """Counts the operators of a fit's third step, but for views. On a GPU, each is a launch."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Count and run one."""
+        self.count += not func.is_view and func.namespace == "aten"
+        return func(*args, **kwargs or {})
+
+    def on_train_batch_start(self, trainer: L.Trainer, *_: Any) -> None:
+        """Count from one step's start to the next one's."""
+        if trainer.global_step == 2:
+            self.__enter__()
+        elif trainer.global_step == 3:
+            self.__exit__(None, None, None)
+
+
+def operators(work: Workload, method: str) -> int:
+    """Return the operators in one of a method's steps."""
+    head, callbacks = METHODS[method]
+    trainer = work.trainer([counter := Operators(), *callbacks()])
+    trainer.fit(work.model(head), replace(work, steps=1).resident(4))
+    return counter.count
+
+
 @contextmanager
 def paused_fit(work: Workload, method: str, rounds: int) -> Iterator[Timed]:
     """Start a fit in a thread, and give the function that times its next ``work.steps`` steps."""
     head, callbacks = METHODS[method]
     trainer = work.trainer([*callbacks(), turns := Turns(work.steps)])
-    loader = replace(work, steps=work.steps * (rounds + 2)).loader()
+    loader = work.resident(rounds + 2)
 
     def turn() -> None:
         turns.go.release()
@@ -112,11 +149,13 @@ def paused_fit(work: Workload, method: str, rounds: int) -> Iterator[Timed]:
 
 def step_ratios(work: Workload, rounds: int) -> None:
     """Print each method's step time. The first row, plain against plain, shows the noise."""
+    usual = operators(work, "plain")
     for name in METHODS:
         with paused_fit(work, "plain", rounds) as plain, paused_fit(work, name, rounds) as own:
             seconds = interleaved({"plain": plain, "own": own}, rounds)
         target = {"plain": "", "CAM": "≤ 1.15"}.get(name, "≤ 1.03")
         title = f"{work.backbone} step, {name} against plain"
+        title += f" ({operators(work, name) - usual:+} on {usual} operators)"
         print_ratio(title, seconds["own"], seconds["plain"], target)
 
 

@@ -1,5 +1,6 @@
 import os
 import tarfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,11 @@ import torch
 
 from lightning_debias.data import write_scenes
 from tests.helpers import EXAMPLES, QUIET, run_cli
+from tests.simulated_gpu import simulated_gpu
+
+
+def pytest_addoption(parser):
+    parser.addoption("--simulate-gpu", action="store_true", help="Train on a simulated GPU.")
 
 
 def pytest_collection_modifyitems(items):
@@ -18,6 +24,17 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["LIGHTNING_DEBIAS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _exact_gpu(pytestconfig):
+    """A GPU computes in full fp32 and repeats its results, as the comparisons expect."""
+    if torch.cuda.is_available():
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
+        torch.use_deterministic_algorithms(True, warn_only=True)
+    with simulated_gpu() if pytestconfig.getoption("--simulate-gpu") else nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)

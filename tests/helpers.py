@@ -1,5 +1,6 @@
 import csv
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -21,9 +22,21 @@ QUIET = (
     "--trainer.enable_model_summary false"
 )
 
+# Tests of results that a CPU stored, or of its own precision and processes.
+ON_CPU = re.compile(r"test_(stored|released|ddp|nodes|kills)\.py|two_processes")
+
+
+def accelerator():
+    """Where the current test trains: on a GPU if there is one."""
+    stays = ON_CPU.search(os.environ.get("PYTEST_CURRENT_TEST", ""))
+    return "cuda" if torch.cuda.is_available() and not stays else "cpu"
+
 
 def run_cli(*parts):
-    main(" ".join(map(str, parts)).split())
+    line = " ".join(map(str, parts))
+    if accelerator() == "cuda" and "--trainer.devices" not in line:
+        line = line.replace(QUIET, QUIET.replace("cpu", "cuda --trainer.devices 1"))
+    main(line.split())
 
 
 def python(folder, arguments):
@@ -46,7 +59,8 @@ def free_port():
 
 def make_trainer(**options):
     defaults = {
-        "accelerator": "cpu",
+        "accelerator": "cpu" if options.keys() & {"strategy", "plugins"} else accelerator(),
+        "devices": 1,
         "max_epochs": 2,
         "logger": False,
         "enable_checkpointing": False,

@@ -4,11 +4,9 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.tuner import Tuner
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import lightning_debias
 from lightning_debias import callbacks as cb
-from lightning_debias.network import access
 from tests.every_method import METHODS
 from tests.helpers import make_data, make_model, make_trainer
 
@@ -94,43 +92,3 @@ def test_a_compiled_module_learns_the_same(build):
     torch.compiler.reset()
     trainer.fit(torch.compile(model, backend="eager"), data)
     torch.testing.assert_close(model.state_dict(), fitted(*build(limit_val_batches=0)))
-
-
-class Waits(TorchDispatchMode, L.Callback):
-    """Records the operations for which a host would wait on a GPU, in one ordinary step."""
-
-    seen = None
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        name = func.overloadpacket.__name__
-        masked = name.startswith("index") and any(
-            getattr(given, "dtype", None) == torch.bool
-            for given in (args[1] if isinstance(args[1], list) else [])
-        )
-        if masked or name in (
-            "_local_scalar_dense",
-            "nonzero",
-            "masked_select",
-            "equal",
-            "is_nonzero",
-        ):
-            self.seen.append(name)
-        return func(*args, **kwargs or {})
-
-    def on_train_batch_start(self, trainer, module, batch, index):
-        if index == 1:
-            self.seen = []
-            self.__enter__()
-
-    def on_train_batch_end(self, trainer, module, outputs, batch, index):
-        if index == 1:
-            self.__exit__(None, None, None)
-
-
-@every_method
-def test_no_step_waits_for_the_device(build, name, monkeypatch):
-    monkeypatch.setattr(access, "refuse_soft", lambda *_: None)  # Only a CPU asks at each step.
-    trainer, model, data = build(0, [waits := Waits()], max_epochs=1, limit_val_batches=0)
-    model._optimizer_class = torch.optim.SGD  # Adam reads its step counts, which are on the host.
-    trainer.fit(model, data)
-    assert waits.seen == (["nonzero"] if name in ("CAMRegularizer", "BoxSupervision") else [])

@@ -30,15 +30,27 @@ def box_loss(maps: Tensor, boxes: Tensor, targets: Tensor, sharpness: float = 1.
     >>> [round(float(box_loss(m, left_half, torch.ones(1, 1)))) for m in (maps, -maps)]
     [0, 18]
     """
-    images, columns = (targets == 1).nonzero().unbind(dim=1)
+    images, columns = _entries(targets == 1, boxes)
     column, left, top, right, bottom = boxes[images].unbind(dim=2)
     across, down = _touched(left, right, maps.shape[3]), _touched(top, bottom, maps.shape[2])
-    down = down & (column == columns[:, None])[..., None]
+    own = (column == columns[:, None]) & (targets[images, columns, None] == 1)
+    down = down & own[..., None]
     inside = (down.mT.float() @ across.float()).flatten(1) > 0
     logits = maps[images, columns].flatten(1)
     found = F.softplus(-pool_patches(logits, sharpness, inside))
     imagined = F.softplus(pool_patches(logits, sharpness, ~inside))
     return ((found + imagined) * inside.any(dim=1)).sum()
+
+
+def _entries(present: Tensor, boxes: Tensor) -> tuple[Tensor, ...]:
+    """Return images and columns that include each present class with a box, and none twice."""
+    if present.is_cpu:
+        return present.nonzero().unbind(dim=1)
+    # The host would wait to learn their number. An image has no more of them than it has boxes.
+    images, classes = (torch.arange(size, device=present.device) for size in present.shape)
+    wanted = present & (boxes[..., :1] == classes).any(dim=1)
+    columns = wanted.float().topk(min(boxes.shape[1], len(classes))).indices
+    return images[:, None].expand_as(columns).flatten(), columns.flatten()
 
 
 def _touched(start: Tensor, end: Tensor, cells: int) -> Tensor:

@@ -1,5 +1,7 @@
 """The CAM regulariser (Singh et al., Eq. 3 to 5)."""
 
+import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
@@ -25,6 +27,7 @@ from lightning_debias.runtime.distributed import (
 from lightning_debias.training.classifier import MultiLabelClassifier
 
 _ROUNDING = 1e-5
+_BATCH_SHAPES = 16
 
 
 def cam_losses(maps: Tensor, earlier: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,6 +43,28 @@ def cam_losses(maps: Tensor, earlier: Tensor) -> tuple[Tensor, Tensor]:
     # A fresh copy differs only by rounding, whose sign would become a gradient of full size.
     drift = drift * (drift.amax(dim=3, keepdim=True) > _ROUNDING)
     return (maps[:, 0] * maps[:, 1]).mean(dim=2), drift.sum(dim=1).mean(dim=2)
+
+
+def choose_rows(mask: Tensor) -> Callable[[], Tensor]:
+    """Return a function that gives the indices of a (B,) mask, without leaving a GPU idle.
+
+    Their count travels to the host while the forward pass is being queued. On a GPU, a few other
+    rows follow them: cuDNN plans, and may time, each convolution anew for each size of batch.
+
+    >>> choose_rows(torch.tensor([False, True, True]))()
+    tensor([1, 2])
+    """
+    if not mask.is_cuda:
+        return lambda: mask.nonzero().flatten()
+    count = mask.sum().to("cpu", non_blocking=True)
+    arrived = torch.cuda.current_stream(mask.device).record_event()
+    order, unit = mask.byte().argsort(descending=True, stable=True), len(mask) // _BATCH_SHAPES + 1
+
+    def rows() -> Tensor:
+        arrived.synchronize()
+        return order[: math.ceil(int(count) / unit) * unit]
+
+    return rows
 
 
 class CAMRegularizer(DebiasMethod):
@@ -133,20 +158,23 @@ class CAMRegularizer(DebiasMethod):
         self._frozen = self._freeze(trainer.lightning_module)
         copy_from_rank_zero(self._frozen)  # The ranks' BatchNorm statistics differ between steps.
 
+    def before_step(self, step: Step) -> None:
+        """Begin to choose the images on which a pair co-occurs."""
+        self._rows = choose_rows(step.groups.cooccur.any(dim=1))
+
     def penalties(self, step: Step) -> dict[str, Tensor]:
         """Return λ1 L_O and λ2 L_R, as means over the co-occurrences of all ranks' images."""
         cooccur = step.groups.cooccur
         # DDP averages the ranks' gradients, so each divides by its share of the total.
         share = sum_over_ranks(cooccur.sum()).clamp(min=1) / rank_and_world_size()[1]
-        rows = cooccur.any(dim=1).nonzero().flatten()
+        rows = self._rows()
+        del self._rows  # A callback must be able to be pickled.
         maps = earlier = _pair_maps(step, self._positions(step)[rows], self._classifier)
         if len(rows):
-            earlier = self._earlier_maps(
-                step, cast(Reference, self._frozen), self._images(step)[rows]
-            )
-        overlap, anchor = (
-            (loss * cooccur[rows]).sum() / share for loss in cam_losses(maps, earlier)
-        )
+            frozen = cast(Reference, self._frozen)
+            earlier = self._earlier_maps(step, frozen, self._images(step)[rows])
+        counted = cooccur[rows]
+        overlap, anchor = ((loss * counted).sum() / share for loss in cam_losses(maps, earlier))
         return {
             "cam_overlap": self.overlap_weight * overlap,
             "cam_anchor": self.anchor_weight * anchor,
@@ -217,9 +245,11 @@ def _inputs(calls: list[access.Call]) -> list[Tensor]:
 
 
 def _stem(network: nn.Module) -> nn.Module:
-    """Return the convolution that takes the images, or failing that the network."""
-    convolutions = (layer for layer in network.modules() if isinstance(layer, nn.Conv2d))
-    return next((layer for layer in convolutions if layer.in_channels <= 4), network)
+    """Return our backbone, or the convolution that takes the images, or else the network."""
+    for layer in network.modules():
+        if isinstance(layer, Backbone) or (isinstance(layer, nn.Conv2d) and layer.in_channels <= 4):
+            return layer
+    return network
 
 
 def _pair_maps(step: Step, positions: Tensor, classifier: nn.Linear) -> Tensor:

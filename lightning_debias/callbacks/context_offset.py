@@ -91,7 +91,9 @@ class ContextOffset(DebiasMethod):
         if step.task == "multiclass":
             ratios = self.situations_of(step)[:, None] * log_prior_ratios(self.sizes)
             return self.strength * ratios.sum(dim=2)
-        by_pair = self.strength * log_odds_ratios(self.counts) * (step.labels[:, step.context] == 1)
+        by_pair = (
+            self.strength * self._from_counts(log_odds_ratios) * (step.labels[:, step.context] == 1)
+        )
         offsets: Tensor = (
             torch.zeros_like(step.targets).index_add_(1, step.biased, by_pair) - self.shift
         )

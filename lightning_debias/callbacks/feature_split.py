@@ -116,7 +116,7 @@ class FeatureSplit(DebiasMethod):
 
     def weights(self, step: Step) -> Tensor:
         """Weight the same entries by α."""
-        alpha = exclusive_weights(self.counts, self.alpha_min)
+        alpha = self._from_counts(exclusive_weights, self.alpha_min)
         return step.spread(alpha, step.groups.exclusive, step.biased)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -145,7 +145,7 @@ class FeatureSplit(DebiasMethod):
         """Add a batch, and return the (D,) mean of recent images that are exclusive for none."""
         rows = F.pad(features, (0, 1), value=1)
         # One overflow in fp16 would otherwise spoil every step that remembers it.
-        rows = rows.where(rows.isfinite().all(dim=1, keepdim=True), 0)
+        rows = rows.where(rows.abs().amax(dim=1, keepdim=True) < torch.inf, 0)
         sums = torch.stack([(rows * ordinary[:, None]).sum(dim=0), rows.sum(dim=0)])
         of_ordinary, of_all = sum_over_ranks(sums)
         self._totals = torch.cat([self._totals, of_ordinary[None]])[-self.history :]

@@ -87,5 +87,5 @@ class ClassBalancing(DebiasMethod):
         masks = torch.stack(
             [groups.exclusive, groups.cooccur, groups.context_only | groups.neither]
         )
-        by_pair = (masks * balancing_weights(self.counts, self.beta)[:, None]).sum(dim=0)
+        by_pair = (masks * self._from_counts(balancing_weights, self.beta)[:, None]).sum(dim=0)
         return step.spread(by_pair, masks.any(dim=0), step.biased)

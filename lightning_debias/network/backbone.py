@@ -1,6 +1,7 @@
 """The adapter that gives every timm network one interface."""
 
 import inspect
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,10 @@ from timm.layers.norm_act import BatchNormAct2d
 from timm.models import group_parameters, parse_model_name, split_model_name_tag
 from timm.models._hub import load_model_config_from_hf, load_model_config_from_path
 from torch import Tensor, nn
+from typing_extensions import Self
 
 from lightning_debias.errors import InputError, suggest
+from lightning_debias.network.compiling import features_of
 from lightning_debias.network.layout import as_map
 
 
@@ -30,7 +33,10 @@ class Backbone(nn.Module):
     Attributes:
         name: The architecture's name. With ``args``, it rebuilds the network offline.
         out_features: Width of the pooled features.
+        compiler: The backend of ``torch.compile`` that training steps use, if any.
     """
+
+    compiler: str | None = None
 
     def __init__(
         self,
@@ -53,8 +59,23 @@ class Backbone(nn.Module):
         """Return the pooled features (B, D), and the unpooled ones in the network's own layout."""
         self._input_size = tuple(images.shape[-2:])
         # Convolutions follow the layout of their input, and are faster in this one.
-        unpooled = self.network.forward_features(images.to(memory_format=torch.channels_last))
+        images = images.to(memory_format=torch.channels_last)
+        unpooled = features_of(self.network, images, self.compiler if self.training else None)
         return self.network.forward_head(unpooled), unpooled
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Make kernels channels-last on their way to a GPU, and as they were on their way back.
+
+        Each step would otherwise convert every kernel, and its gradient. Lightning moves a module
+        before DDP lays out its buckets, and before the optimiser has any state.
+        """
+        kernels = [(m, m.weight.is_cuda) for m in self.modules() if isinstance(m, nn.Conv2d)]
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        for layer, was_on_gpu in kernels:
+            if layer.weight.is_cuda != was_on_gpu:
+                layout = torch.contiguous_format if was_on_gpu else torch.channels_last
+                layer.weight.data = layer.weight.data.to(memory_format=layout)
+        return self
 
     def as_map(self, unpooled: Tensor) -> Tensor:
         """Return the last call's unpooled features as (B, C, H, W), with only the patches."""

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import CheckpointIO
@@ -12,6 +13,7 @@ from lightning_debias.callbacks import AtomicCheckpointIO, BiasDiscovery, BiasMo
 from lightning_debias.callbacks.tap.pair_callback import PairCallback
 from lightning_debias.recipes.callbacks import BestCheckpoint, ExitOnSigterm, RunLogger, RunRecord
 from lightning_debias.recipes.defaults import runs_on_cpu
+from lightning_debias.runtime.lightning_internals import stop_polling_for_sigterm
 from lightning_debias.runtime.notes import announce
 
 
@@ -40,6 +42,10 @@ def build_trainer(
     if given["precision"] in ("16-mixed", "16", 16) and runs_on_cpu(given["accelerator"]):
         announce("Running on the CPU, so in fp32 rather than fp16.")
         chosen["precision"] = "32-true"
+    if given["benchmark"] is None and not runs_on_cpu(given["accelerator"]):
+        # cuDNN's choice follows its timings, so two runs, or two legs of one, may round apart.
+        exact = torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
+        chosen["benchmark"] = not (given["deterministic"] or exact)
     plugins, callbacks = _as_list(given["plugins"]), _as_list(given["callbacks"])
     if not _has(plugins, CheckpointIO) and str(given["strategy"]).startswith(("auto", "ddp")):
         chosen["plugins"] = [*plugins, AtomicCheckpointIO()]
@@ -50,7 +56,9 @@ def build_trainer(
         )
         callbacks.append(ModelCheckpoint(filename="last", save_on_train_epoch_end=True))
     chosen["callbacks"] = [ExitOnSigterm(), *_with_pairs(callbacks, pairs, saved_pairs), record]
-    return Trainer(**given | chosen)
+    trainer = Trainer(**given | chosen)
+    stop_polling_for_sigterm(trainer)  # ExitOnSigterm ends every rank by itself.
+    return trainer
 
 
 def _with_pairs(

@@ -58,6 +58,15 @@ def batch_on_device(trainer: Trainer, batch: Any) -> Any:
     return trainer.strategy.batch_to_device(batch)
 
 
+def stop_polling_for_sigterm(trainer: Trainer) -> None:
+    """Drop the broadcast, and the wait for the device, with which each step begins under DDP."""
+    vars(trainer.fit_loop.epoch_loop)["_broadcast_sigterm_tensor"] = _nothing
+
+
+def _nothing() -> None:
+    """Unlike a lambda, this can be pickled for a spawned process."""
+
+
 def unwrapped_sampler(sampler: Any) -> Any:
     """Return a user's sampler, which under DDP Lightning hides two levels down."""
     return getattr(getattr(sampler, "dataset", None), "_sampler", sampler)

@@ -18,6 +18,7 @@ from lightning_debias.data.photos.preprocessing import Preprocessing
 from lightning_debias.errors import InputError, check_choice
 from lightning_debias.metrics.thresholds import Thresholds
 from lightning_debias.network.backbone import Backbone
+from lightning_debias.network.compiling import check_compiler
 from lightning_debias.network.heads import CCDHead, LinearHead, LocalHead, SplitBiasedHead
 from lightning_debias.network.network import Network
 from lightning_debias.runtime.hardware import check_device
@@ -27,7 +28,7 @@ from lightning_debias.runtime.lightning_internals import (
     syncs_batchnorm,
 )
 from lightning_debias.training.losses import BinaryCrossEntropyLoss, loss_on_known
-from lightning_debias.training.optimizers import optimizer_class, parameter_groups
+from lightning_debias.training.optimizers import build_optimizer, optimizer_class, parameter_groups
 from lightning_debias.training.saving import SavedModule, is_restoring
 from lightning_debias.training.stages import (
     Schedule,
@@ -58,7 +59,8 @@ class MultiLabelClassifier(SavedModule):
         head_lr_factor: The head learns at this multiple of lr.
         weight_decay: Decay of all but biases, norms and position embeddings.
         optimizer: A class of torch.optim by name, or any optimiser by import path.
-        optimizer_args: Its further arguments, such as betas or momentum.
+        optimizer_args: Its further arguments, such as betas or momentum. On a GPU, Adam, AdamW
+            and SGD are fused unless these set fused or foreach.
         schedule: The learning rate's course within a stage.
         warmup: The share of a one-cycle stage in which the rate rises.
         decay_epochs: Epochs of the first stage after which the rate is divided by 10.
@@ -67,6 +69,8 @@ class MultiLabelClassifier(SavedModule):
             name. The logged scores stay at 0.5.
         task: "multilabel" for a sigmoid on each class, or "multiclass" for a softmax over them. By
             default the former, unless the data says that it has one label a photo.
+        compile: Whether training steps run the backbone through torch.compile, or the name of a
+            backend for that. Checkpoints are the same either way.
     """
 
     accepts_unknown_labels = True
@@ -94,6 +98,7 @@ class MultiLabelClassifier(SavedModule):
         stages: Sequence[Stage] = (),
         thresholds: Thresholds | None = None,
         task: Task | None = None,
+        compile: bool | str = False,
     ) -> None:
         super().__init__()
         received, outermost = constructor_arguments(self)
@@ -120,6 +125,7 @@ class MultiLabelClassifier(SavedModule):
         size = donor.preprocessing.image_size if donor else image_size
         pretrained = False if donor else pretrained
         self.backbone = Backbone(backbone, pretrained, size, frozen_stages, backbone_args)
+        self.backbone.compiler = "inductor" if compile is True else compile or None
         self.preprocessing = Preprocessing.of(self.backbone)
         if donor:
             donor.give_backbone(self.backbone, backbone)
@@ -148,6 +154,7 @@ class MultiLabelClassifier(SavedModule):
             "image_size": self.preprocessing.image_size if donor else image_size,
             "pretrained": False,
             "init_from": None,
+            "compile": False,
             "thresholds": None,  # The record has them.
         }
         if "backbone_args" in outermost:  # Together, these two stand in for a hub's config.
@@ -199,7 +206,7 @@ class MultiLabelClassifier(SavedModule):
         network = self.backbone.network
         groups = parameter_groups(self, network, self.lr, self.head_lr_factor, self.weight_decay)
         args: dict[str, Any] = {"lr": self.lr, **self._optimizer_args}
-        optimizer = self._optimizer_class(groups, **args)
+        optimizer = build_optimizer(self._optimizer_class, groups, args, self.trainer)
         total_steps = self.trainer.estimated_stepping_batches
         total_steps = float("inf") if total_steps < 0 else total_steps
         epoch_steps = steps_in_epoch(self.trainer)
@@ -215,6 +222,8 @@ class MultiLabelClassifier(SavedModule):
         check_device(self.trainer.strategy.root_device)
         if stage == "fit" and syncs_batchnorm(self.trainer):
             self.backbone.check_sync_batchnorm()
+        if stage == "fit" and self.backbone.compiler:
+            check_compiler(self.backbone.compiler, self.trainer.strategy.root_device)
         head: Any = self.head
         if stage == "fit" and getattr(head, "needs_prior", False):
             data = getattr(self.trainer, "datamodule", None)

@@ -1,11 +1,14 @@
 """An exponential moving average of the weights that suits staged and short runs."""
 
+from collections import defaultdict
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
 from lightning_debias.errors import InputError
 from lightning_debias.runtime.lightning_internals import Averaging
@@ -27,7 +30,7 @@ class EMA(Averaging):
     def __init__(self, decay: float = 0.9997, device: str | None = None) -> None:
         if not 0 <= decay < 1:
             raise InputError(f"decay must be from 0 to below 1, but is {decay}.")
-        super().__init__(device, use_buffers=False, multi_avg_fn=partial(_update, decay))
+        super().__init__(device, use_buffers=False)
         self.decay, self.device = decay, device
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -40,11 +43,11 @@ class EMA(Averaging):
         # In setup, the model is not on its device yet and has not run its own setup.
         average = self.average
         if average is not None:
-            average.to(self.device or pl_module.device)
+            average.module.to(self.device or pl_module.device)
+            average.n_averaged = average.n_averaged.cpu()
+            vars(average)["update_parameters"] = partial(_update, self.decay, average)
             if average.n_averaged == 0:
                 average.module.load_state_dict(pl_module.state_dict())
-            if trainer.precision.endswith("16-true"):  # torch 2.9 batches only like dtypes.
-                average.multi_avg_fn, average.avg_fn = None, partial(_updated, self.decay)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Forget the earlier stage: its weights belong to another model."""
@@ -60,13 +63,20 @@ class EMA(Averaging):
             super().on_load_checkpoint(trainer, pl_module, checkpoint)
 
 
-def _update(decay: float, averages: list[Tensor], weights: list[Tensor], count: Tensor) -> None:
-    updates = int(count)
-    # With a true 16-bit precision, the average is still kept in fp32.
-    weights = [new.to(old.dtype) for old, new in zip(averages, weights, strict=True)]
-    torch._foreach_lerp_(averages, weights, 1 - min(decay, (1 + updates) / (10 + updates)))
-
-
-def _updated(decay: float, average: Tensor, weight: Tensor, count: Tensor) -> Tensor:
-    _update(decay, [average], [weight], count)
-    return average
+@torch.no_grad()
+def _update(decay: float, average: AveragedModel, model: nn.Module) -> None:
+    """Stand in for torch's update, which waits for the device and copies buffers one by one."""
+    updates, kept = int(average.n_averaged), average.module
+    # Only tensors of one type are batched.
+    batches: dict[tuple[bool, torch.dtype], list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    olds, news = (chain(each.parameters(), each.buffers()) for each in (kept, model))
+    for old, new in zip(olds, news, strict=True):
+        # With a true 16-bit precision, the average is still kept in fp32.
+        batches[isinstance(old, nn.Parameter), old.dtype].append((old, new.to(old)))
+    for (is_weight, _), pairs in batches.items():
+        old_ones, new_ones = zip(*pairs, strict=True)
+        if is_weight and updates:
+            torch._foreach_lerp_(old_ones, new_ones, 1 - min(decay, (1 + updates) / (10 + updates)))
+        else:
+            torch._foreach_copy_(old_ones, new_ones)
+    average.n_averaged += 1

@@ -1,13 +1,16 @@
-"""Build the optimiser: which parameters decay, and at which rate each part learns."""
+"""Build the optimiser: which parameters decay, at which rates, and in which kernels."""
 
 from typing import Any
 
 import torch
-from torch import nn
-from torch.optim import Optimizer
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from lightning_debias.checkpoints.specs import import_class
 from lightning_debias.errors import InputError
+from lightning_debias.runtime.lightning_internals import callbacks_of
 
 
 def optimizer_class(name: str, args: dict[str, Any]) -> type[Optimizer]:
@@ -23,6 +26,59 @@ def optimizer_class(name: str, args: dict[str, Any]) -> type[Optimizer]:
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} does not accept optimizer_args={args}: {error}") from error
     return cls
+
+
+def build_optimizer(
+    cls: type[Optimizer], groups: list[dict[str, Any]], args: dict[str, Any], trainer: Trainer
+) -> Optimizer:
+    """Return the optimiser, fused where that is safe. It resumes from any device's checkpoint.
+
+    A fused step takes few launches, and skips an overflow in fp16 without the host's waiting.
+    """
+    is_open = not args.keys() & {"fused", "foreach", "differentiable"} and not args.get("dampening")
+    on_gpu = trainer.strategy.root_device.type == "cuda"
+    if on_gpu and cls in (Adam, AdamW, SGD) and is_open and not _needs_unscaling(trainer):
+        args = args | {"fused": True}
+    optimizer = cls(groups, **args)
+    optimizer.register_load_state_dict_pre_hook(_keep_kernels)
+    optimizer.register_load_state_dict_post_hook(_match_layouts)
+    if cls is SGD and args.get("fused") and args.get("momentum") and not args.get("dampening"):
+        optimizer.register_step_pre_hook(_start_momentum)
+    return optimizer
+
+
+def _needs_unscaling(trainer: Trainer) -> bool:
+    """Whether anything clips or reads gradients, which a fused optimiser would leave scaled."""
+    module, hook = trainer.lightning_module, "on_before_optimizer_step"
+    return getattr(trainer.precision_plugin, "scaler", None) is not None and (
+        bool(trainer.gradient_clip_val)
+        or not module.automatic_optimization
+        or is_overridden("configure_gradient_clipping", module, LightningModule)
+        or is_overridden(hook, module, LightningModule)
+        or any(is_overridden(hook, callback, Callback) for callback in callbacks_of(trainer))
+    )
+
+
+def _keep_kernels(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """Let this run choose the kernels. torch then puts the step counts where those need them."""
+    own = {key: value for key, value in optimizer.defaults.items() if key in ("fused", "foreach")}
+    saved["param_groups"] = [group | own for group in saved["param_groups"]]
+
+
+def _match_layouts(optimizer: Optimizer) -> None:
+    """Lay each moment out like its weight: a fused kernel walks both in the order of memory."""
+    for weight, state in optimizer.state.items():
+        for name, value in state.items() if getattr(weight, "ndim", 0) == 4 else ():
+            if isinstance(value, Tensor) and value.shape == weight.shape:
+                state[name] = torch.empty_like(weight, dtype=value.dtype).copy_(value)
+
+
+def _start_momentum(optimizer: Optimizer, *_: Any) -> None:
+    """Start at zero. Fused SGD leaves its buffers unset if the scaler skips its first step."""
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if weight.grad is not None and not optimizer.state[weight]:
+                optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
 
 
 def parameter_groups(

@@ -17,6 +17,9 @@ class StepChanger(PairCallback):
     active: bool
     columns: tuple[Tensor, Tensor]
 
+    def before_step(self, step: Step) -> None:
+        """Act before any of the step's work is queued on the device."""
+
     def relabel(self, step: Step) -> Tensor | None:
         """Return the (B, M) targets to give the module in place of the batch's."""
 

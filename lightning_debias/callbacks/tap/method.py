@@ -1,6 +1,6 @@
 """The public base of the debiasing methods."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -88,6 +88,7 @@ class DebiasMethod(StepChanger, StageCallback):
         self._begun_with: list[Pair] | None = None
         self._met = torch.zeros(0)
         self._labels: Tensor | None = None
+        self._derived: tuple[Any, Tensor] | None = None
 
     def prepare(self, trainer: Trainer) -> None:
         """Find and check whatever else the method needs, before the run's first step."""
@@ -99,6 +100,12 @@ class DebiasMethod(StepChanger, StageCallback):
         """Return the (B, S) masks of ``situations``."""
         assert step.contexts is not None
         return step.contexts.situations(name for _, name in self._begun_with or [])[1]
+
+    def _from_counts(self, function: Callable[..., Tensor], *settings: float) -> Tensor:
+        """Return ``function(counts, *settings)``, which a step need not work out again."""
+        if self._derived is None or self._derived[0] != (function, settings):
+            self._derived = (function, settings), function(self.counts, *settings)
+        return self._derived[1]
 
     def first_epoch(self, trainer: Trainer, module: LightningModule) -> int:
         """Return ``start_epoch``, or the epoch at which discovery gives the pairs, if later."""
@@ -226,7 +233,7 @@ class DebiasMethod(StepChanger, StageCallback):
         columns = torch.tensor(index, dtype=torch.long, device=device).reshape(-1, 2)
         self.columns = (columns[:, 0], columns[:, 1])
         self.counts = Groups(*(count.to(device, torch.float32) for count in self.counts))
-        self._met, self.sizes = self._met.to(device), self.sizes.to(device)
+        self._met, self.sizes, self._derived = self._met.to(device), self.sizes.to(device), None
         self.active = self._begun_with is not None and (bool(index) or not self.needs_pairs)
 
 

@@ -1,6 +1,8 @@
 """The frozen network from which the CAM regulariser takes CAM_pre."""
 
 import copy
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -28,17 +30,32 @@ class Reference(nn.Module):
             ) from error
         # A compiled module's own forward would still run the original.
         vars(self.network).pop("forward", None)
-        self._layer = [copied_layer]  # In a list, so that its weights are not saved twice.
+        self._parts = (self.network, copied_layer)  # In a tuple, so that nothing is saved twice.
+        self._may_cast = True
         self.requires_grad_(False).eval()
         self.zero_grad()
 
     @torch.no_grad()
     def forward(self, images: Tensor) -> Any:
         """Return what the feature-map layer gives for the images."""
-        with watch_calls(self._layer[0]) as calls:
-            self.network(images)
-        check_ran_once(len(calls), type(self._layer[0]).__name__, "feature_map", "network(images)")
-        return calls[0].output
+        output, device = _output(*self._parts, images), images.device.type
+        if self._may_cast and torch.is_autocast_enabled(device):
+            self._may_cast = False
+            with suppress(
+                RuntimeError, AssertionError, TypeError
+            ):  # A part of the network may insist on fp32.
+                cast = self._cast(torch.get_autocast_dtype(device))
+                torch.testing.assert_close(_output(*cast, images), output, atol=0, rtol=0)
+                self._parts = cast
+        return output
+
+    def _cast(self, dtype: torch.dtype) -> tuple[nn.Module, nn.Module]:
+        """Return the parts with their weights as autocast would cast them again in each step."""
+        shared: dict[int, Any] = {id(t): t for t in chain(self.parameters(), self.buffers())}
+        for layer in self.modules():
+            for weight in layer.parameters() if type(layer) in (nn.Conv2d, nn.Linear) else ():
+                shared[id(weight)] = nn.Parameter(weight.to(dtype), requires_grad=False)
+        return copy.deepcopy(self._parts, shared)
 
     def load(
         self, path: Path, module: nn.Module, network: nn.Module, classifier: nn.Module
@@ -58,3 +75,10 @@ class Reference(nn.Module):
                 raise InputError(
                     f"The reference {path} is not a checkpoint of this model: {error}"
                 ) from error
+
+
+def _output(network: nn.Module, layer: nn.Module, images: Tensor) -> Any:
+    with watch_calls(layer) as calls:
+        network(images)
+    check_ran_once(len(calls), type(layer).__name__, "feature_map", "network(images)")
+    return calls[0].output

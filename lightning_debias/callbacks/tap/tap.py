@@ -12,7 +12,7 @@ import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from lightning_debias.callbacks.tap.mixing import LossTargets
 from lightning_debias.callbacks.tap.step import Step
 from lightning_debias.errors import InputError
 from lightning_debias.network import access
+from lightning_debias.network.backbone import Backbone
 from lightning_debias.training.finite import loss_term
 
 Steps = dict[StepChanger, Step]
@@ -94,8 +95,10 @@ class Tap:
             }
             active = {method: step for method, step in steps.items() if method.active}
             hooks.enter_context(access.add_hook(self._classifier, hook))
+            for method, step in active.items():
+                method.before_step(step)
             batch = self._relabelled(batch, targets, active)
-            if self._steps == 0 and self._reads_labels and not access.is_compiled(module):
+            if self._steps == 0 and self._reads_labels and not _is_compiled(module):
                 hooks.enter_context(self._noticing_mixup(batch))
             output = self._training_step(batch, *args, **kwargs)
 
@@ -148,6 +151,11 @@ class Tap:
         return batch if changed is targets else access.with_entry(batch, self._targets_key, changed)
 
 
+def _is_compiled(module: nn.Module) -> bool:
+    ours = (part.compiler for part in module.modules() if isinstance(part, Backbone))
+    return access.is_compiled(module) or any(ours)
+
+
 def _altered(original: Tensor, active: Steps) -> Tensor:
     replaced = [method.replace_logits(step) for method, step in active.items()]
     offsets = [method.offsets(step) for method, step in active.items()]
@@ -157,7 +165,7 @@ def _altered(original: Tensor, active: Steps) -> Tensor:
     # The module gets a copy, so that its in-place operations and our weights miss the penalties.
     logits = logits.to(original.dtype, copy=True)
     if logits.requires_grad and (given := [weight for weight in weights if weight is not None]):
-        product = torch.stack(torch.broadcast_tensors(*given)).prod(dim=0).detach()
+        product = reduce(torch.mul, given).detach()
         step = next(iter(active.values()))
         if step.task == "multiclass":  # An image has one term, which all its logits share.
             product = (product * step.targets.clamp(min=0)).sum(dim=1, keepdim=True)
