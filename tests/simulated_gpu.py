@@ -4,11 +4,15 @@ A tensor is on it if its storage is marked. Values are real, so whole runs work.
 tensors are and when a host would wait, but nothing of a card's kernels, rounding or speed.
 """
 
-from contextlib import contextmanager
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
+import torchvision
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -93,21 +97,42 @@ def _same_place(tensor, source):
     return _marked(tensor) if on_gpu(source) else tensor
 
 
+class _Event:
+    def __init__(self, **_):
+        self.time = time.perf_counter()
+        self.query, self.synchronize = lambda: True, lambda: None
+
+    def elapsed_time(self, end):
+        return 1000 * (end.time - self.time)
+
+
+def _decode_jpeg(files, mode, device, real=torchvision.io.decode_jpeg):
+    assert not any(map(on_gpu, files))
+    return [photo.to(device) for photo in real(files, mode)]
+
+
 @contextmanager
-def simulated_gpu():
-    """Let torch and Lightning find one GPU."""
-    stream = SimpleNamespace(record_event=lambda: SimpleNamespace(synchronize=lambda: None))
+def simulated_gpu(capability=(7, 0)):
+    """Let torch and Lightning find one GPU. The feeding thread's waits are not the host's."""
+    stream = SimpleNamespace(device=GPU, record_event=lambda *_: _Event(), synchronize=lambda: None)
     answers = {
         **dict.fromkeys(["set_device", "synchronize", "set_rng_state", "set_rng_state_all"]),
+        **dict.fromkeys(["Stream", "current_stream"], stream),
         **{"is_available": True, "is_bf16_supported": True, "is_current_stream_capturing": False},
-        **{"device_count": 1, "current_device": 0, "current_stream": stream},
-        **{"get_device_name": "simulated GPU", "get_device_capability": (7, 0)},
+        **{"device_count": 1, "current_device": 0, "stream": nullcontext()},
+        **{"get_device_name": "simulated GPU", "get_device_capability": capability},
         **{"get_arch_list": [], "get_rng_state": torch.zeros(1), "get_rng_state_all": []},
     }
     autocast = torch.autocast.__init__
     with pytest.MonkeyPatch.context() as patch, SimulatedGPU() as gpu:
         for name, answer in answers.items():
             patch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+        patch.setattr(Tensor, "record_stream", lambda *_: None)
+        patch.setattr(torch.cuda, "Event", _Event)
+        patch.setattr(torch.cuda, "device", nullcontext)
+        patch.setattr(torchvision.io, "decode_jpeg", _decode_jpeg)
+        threads = partial(ThreadPoolExecutor, initializer=lambda: SimulatedGPU().__enter__())
+        patch.setattr("lightning_debias.runtime.feeding.ThreadPoolExecutor", threads)
         patch.setattr(torch.accelerator, "is_available", lambda: False)  # Nothing can be pinned.
         patch.setattr(
             torch.autocast,
