@@ -25,6 +25,7 @@ from lightning_debias.data import write_scenes
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 CARDS, GLOBAL_BATCH, GPUS = (12, 16, 32), 512, 4
+STEPS = (("resnet50", 224, 200), ("resnet50", 224, 50), ("resnet101", 448, 20))
 _CONTEXT = 1.0  # GB that CUDA and NCCL take outside torch's allocator, as an allowance.
 
 
@@ -91,8 +92,8 @@ def main() -> None:
         train_every_method(folder, common)
 
         print("| What | Median | Quartiles | Target |\n|---|---|---|---|")
-        for backbone, size, batch in (("resnet50", 224, 50), ("resnet101", 448, 20)):
-            work = Workload(backbone, size, batch, 8, "gpu", "16-mixed")
+        for step in STEPS:
+            work = Workload(*step, 8, "gpu", "16-mixed")
             tiny = Workload("test_resnet", 64, steps=2)
             step_ratios(tiny if rehearses else work, rounds=2 if rehearses else 5)
 

@@ -154,7 +154,7 @@ def step_ratios(work: Workload, rounds: int) -> None:
         with paused_fit(work, "plain", rounds) as plain, paused_fit(work, name, rounds) as own:
             seconds = interleaved({"plain": plain, "own": own}, rounds)
         target = {"plain": "", "CAM": "≤ 1.15"}.get(name, "≤ 1.03")
-        title = f"{work.backbone} step, {name} against plain"
+        title = f"{work.backbone} step of {work.batch_size}, {name} against plain"
         title += f" ({operators(work, name) - usual:+} on {usual} operators)"
         print_ratio(title, seconds["own"], seconds["plain"], target)
 

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from lightning_debias.data import write_scenes
+from lightning_debias.runtime.hardware import runs_in_half
+from lightning_debias.workflows import feature_store, opening
 from tests.helpers import EXAMPLES, QUIET, run_cli
 from tests.simulated_gpu import simulated_gpu
 
@@ -33,7 +35,10 @@ def _exact_gpu(pytestconfig):
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
         torch.use_deterministic_algorithms(True, warn_only=True)
-    with simulated_gpu() if pytestconfig.getoption("--simulate-gpu") else nullcontext():
+    gpu = simulated_gpu() if pytestconfig.getoption("--simulate-gpu") else nullcontext()
+    with gpu, pytest.MonkeyPatch.context() as patch:
+        for module in (opening, feature_store):
+            patch.setattr(module, "runs_in_half", lambda *given: runs_in_half(*given) and False)
         yield
 
 

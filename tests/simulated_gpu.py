@@ -120,6 +120,7 @@ def simulated_gpu(capability=(7, 0)):
         **dict.fromkeys(["Stream", "current_stream"], stream),
         **{"is_available": True, "is_bf16_supported": True, "is_current_stream_capturing": False},
         **{"device_count": 1, "current_device": 0, "stream": nullcontext()},
+        **{"mem_get_info": (1 << 30,) * 2},
         **{"get_device_name": "simulated GPU", "get_device_capability": capability},
         **{"get_arch_list": [], "get_rng_state": torch.zeros(1), "get_rng_state_all": []},
     }

@@ -41,10 +41,10 @@ def batches(steps=3, size=16):
     return DataLoader(TensorDataset(images, labels.round(), boxes), size)
 
 
-def train(on_gpu, model=None, callbacks=(), data=None, resume=None, **options):
-    """Return the Trainer, and the calls that held up the host from the third step to the fourth."""
+def train(on_gpu, model=None, callbacks=(), data=None, resume=None, card=(7, 0), **options):
+    """Return the Trainer, and the calls that held up the host in the second step."""
     model, marks = model or make_model(**TINY), {}
-    with simulated_gpu() if on_gpu else nullcontext() as gpu:
+    with simulated_gpu(card) if on_gpu else nullcontext() as gpu:
         waits = gpu.waits if gpu else []
         watch = LambdaCallback(
             on_train_batch_end=lambda trainer, *_: marks.update({trainer.global_step: len(waits)})
@@ -262,3 +262,17 @@ def test_a_compiler_that_cannot_drive_the_card_is_named(monkeypatch):
     monkeypatch.setattr(torch, "compile", too_old)
     with pytest.raises(InputError, match=r"(?s)Capability.*simulated GPU.*--model.compile false"):
         train(True, make_model(compile=True))
+
+
+@pytest.mark.filterwarnings("ignore:The image decoding", "ignore:'pin_memory'")
+@pytest.mark.parametrize(("card", "augment"), [((7, 0), "cutout_randaugment"), ((9, 0), "flip")])
+def test_photos_reach_the_step_without_a_wait(card, augment, scenes):
+    def run(on_gpu):
+        L.seed_everything(0)
+        seen, data = [], make_data(scenes, augment=augment, num_workers=0)
+        look = LambdaCallback(on_train_batch_start=lambda *given: seen.append(given[2][0]))
+        _, waits = train(on_gpu, None, [look], data, card=card, limit_train_batches=3)
+        assert waits == []
+        return torch.cat(seen)
+
+    torch.testing.assert_close(run(True), run(False), atol=0.1 * (card == (9, 0)), rtol=0)

@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,13 +10,15 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_debias import InputError, predict
+from lightning_debias import InputError, load_model, predict
 from lightning_debias.data import read_labels
 from lightning_debias.network import sharing
 from lightning_debias.network.network import Network
 from lightning_debias.runtime.hardware import count_devices, runs_in_half
+from lightning_debias.workflows import opening, refit_checkpoint
 from lightning_debias.workflows.opening import open_network
 from tests.helpers import make_model, read_csv, run_cli, save
+from tests.simulated_gpu import simulated_gpu
 
 
 def test_a_batch_that_overflows_in_fp16_is_run_again():
@@ -85,3 +88,21 @@ def test_two_processes_predict_as_one_and_name_a_damaged_photo(scenes, capsys):
         assert list(map(float, found.values())) == pytest.approx(
             list(map(float, expected.values()))
         )
+
+
+def test_a_gpu_predicts_and_refits_in_fp16_unless_told_otherwise(scenes, monkeypatch):
+    def run(precision):
+        given = f"--ckpt_path model.ckpt --precision {precision} --num_workers 0"
+        run_cli(f"predict {given} --images {scenes}/val2017 --out {precision}.csv")
+        return torch.tensor(
+            [[*map(float, [*row.values()][1:])] for row in read_csv(f"{precision}.csv")]
+        )
+
+    monkeypatch.setattr(opening, "runs_in_half", runs_in_half)
+    save(make_model(image_size=32))
+    with nullcontext() if torch.cuda.is_available() else simulated_gpu():
+        half, full = run("16-mixed"), run("32-true")
+        data = {"root": scenes, "num_workers": 0}
+        refit_checkpoint("model.ckpt", "new.ckpt", [("ring", "square")], data=data)
+    assert 0 < (half - full).abs().max() < 0.01
+    assert load_model("new.ckpt").head.weight.dtype == torch.float32
