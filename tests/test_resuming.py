@@ -67,6 +67,11 @@ def test_another_setting_is_another_experiment(flag, capsys):
     assert f"has another {flag.split()[0]}." in refusal(capsys, FIT, f"--{flag}")
 
 
+def test_naming_the_release_or_compiling_is_the_same_run(caplog):
+    run_cli(FIT, "--data.year 2014 --data.strict_year false --model.compile eager")
+    assert "Resuming from" in caplog.text
+
+
 def test_other_labels_or_pairs_are_another_experiment(other_scenes, capsys):
     assert "another train set and val set" in refusal(capsys, FIT, "--data.root", other_scenes)
     Path("pairs.csv").write_text("biased,context\nstar,triangle\n")

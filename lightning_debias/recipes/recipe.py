@@ -21,7 +21,8 @@ ACCESS = ("root", "images", "num_workers", "cache_photos", "decode_on")
 
 # The settings that cannot change the weights, but by rounding.
 _INCIDENTAL = {
-    *(f"data.{name}" for name in (*ACCESS, "generate_scenes")),
+    *(f"data.{name}" for name in (*ACCESS, "generate_scenes", "year", "strict_year")),
+    *("model.compile", "trainer.benchmark"),
     *("trainer.accelerator", "trainer.strategy", "trainer.default_root_dir", "trainer.logger"),
     *("trainer.enable_progress_bar", "trainer.enable_model_summary", "trainer.log_every_n_steps"),
     *("trainer.profiler", "trainer.detect_anomaly", "trainer.num_sanity_val_steps"),
