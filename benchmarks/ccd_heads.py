@@ -30,7 +30,7 @@ from lightning_debias.metrics import average_precision, summarise
 from lightning_debias.metrics.resampling import Contest, interval, mean_of, resample
 from lightning_debias.recipes import Recipe
 
-RATES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
+RATES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1, 1.0)
 EQ_5 = {
     "class_path": "InterventionalHead",
     "init_args": {"tau": 8, "bias": "prior", "init_scale": 0.1},

@@ -1,4 +1,5 @@
 import copy
+import warnings
 from functools import partial
 
 import lightning as L
@@ -165,3 +166,23 @@ def test_a_network_that_misses_the_head_is_named(samples):
     snapshot = ConfounderSnapshot(0, **FOREIGN | {"network": "net.0"})
     with pytest.raises(InputError, match="ran 0 times"):
         make_trainer(callbacks=snapshot).fit(Foreign(), DataLoader(samples, batch_size=8))
+
+
+@pytest.mark.parametrize(
+    ("head", "epochs", "said"),
+    [
+        ({}, 833, ["This run has 2,499 steps"]),
+        ({}, 834, []),
+        ({}, -1, []),
+        ({"bias": True}, 2, []),
+        ({"subtract_first": True}, 2, []),
+    ],
+)
+def test_a_short_run_of_the_printed_form_says_so_at_its_start(head, epochs, said, samples):
+    model, stop = Foreign(), lambda trainer, *_: setattr(trainer, "should_stop", True)
+    model.net[1] = CCDHead(8, 3, **head)
+    callbacks = [ConfounderSnapshot(1, **FOREIGN), LambdaCallback(on_train_batch_end=stop)]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        make_trainer(callbacks=callbacks, max_epochs=epochs).fit(model, DataLoader(samples, 8))
+    assert [str(w.message)[:24] for w in caught if "as printed" in str(w.message)] == said

@@ -24,9 +24,12 @@ from lightning_debias.network.access import (
 )
 from lightning_debias.network.heads import CCDHead
 from lightning_debias.runtime.distributed import copy_from_rank_zero, sum_over_ranks
+from lightning_debias.runtime.lightning_internals import fast_dev_batches
 from lightning_debias.training.classifier import MultiLabelClassifier
 from lightning_debias.training.stage_callback import StageCallback
 from lightning_debias.training.stages import Stage, forget_best_scores
+
+_FEW_STEPS = 2500  # The longest run in which the printed form has been measured.
 
 
 class ConfounderSnapshot(StageCallback):
@@ -92,7 +95,8 @@ class ConfounderSnapshot(StageCallback):
             rank_zero_info("The CCDHead already has prototypes, and keeps them.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Check that the training images can be passed over."""
+        """Check that the training images can be passed over, and that the run is long enough."""
+        _warn_if_short(self._find_head(pl_module), trainer)
         if not hasattr(getattr(trainer, "datamodule", None), "plain_train_dataloader"):
             training_loader(trainer)
 
@@ -163,6 +167,19 @@ class ConfounderSnapshot(StageCallback):
                 f"has {len(heads)}. {remedy}"
             )
         return heads[0]
+
+
+def _warn_if_short(head: CCDHead, trainer: Trainer) -> None:
+    is_printed = head.intervention and not (head.bias or head.subtract_first)
+    if not is_printed or head.active or fast_dev_batches(trainer):
+        return
+    if 0 < (steps := trainer.estimated_stepping_batches) < _FEW_STEPS:
+        rank_zero_warn(
+            f"This run has {steps:,.0f} steps, and CCD as printed is slow to learn: the paper "
+            f"takes 6,400. Under {_FEW_STEPS:,} it has scored below a linear head "
+            "(docs/methods/ccd.md). Compare with --config examples/ablations/baseline.yaml, or "
+            "try examples/ccd_authors.yaml."
+        )
 
 
 def _is_transformer(module: nn.Module) -> bool:
