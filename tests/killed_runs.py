@@ -27,12 +27,15 @@ class Signal(Callback):
             if now == moment:
                 os.kill(os.getpid(), signal.Signals[number])
 
-        def half_saved(checkpoint, file):
-            if checkpoint["epoch"] == 2 and "last" in file.name and moment == "write":
+        def half_saved(checkpoint, file, **options):
+            if "last" in getattr(file, "name", "") and (checkpoint["epoch"], moment) == (
+                2,
+                "write",
+            ):
                 file.write(b"PK half of a checkpoint")
                 file.flush()
                 stop("write")
-            save(checkpoint, file)
+            save(checkpoint, file, **options)
 
         def watch(backbone, *_):
             if trainer.current_epoch == 2 and backbone.training:

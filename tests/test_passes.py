@@ -12,10 +12,12 @@ from torch import nn
 
 from lightning_debias import InputError, load_model, predict
 from lightning_debias.data import read_labels
+from lightning_debias.data.loader import PhotoLoader
 from lightning_debias.network import sharing
 from lightning_debias.network.network import Network
+from lightning_debias.runtime import hardware
 from lightning_debias.runtime.hardware import count_devices, runs_in_half
-from lightning_debias.workflows import opening, refit_checkpoint
+from lightning_debias.workflows import opening, refit_checkpoint, set_thresholds
 from lightning_debias.workflows.opening import open_network
 from tests.helpers import make_model, read_csv, run_cli, save
 from tests.simulated_gpu import simulated_gpu
@@ -106,3 +108,24 @@ def test_a_gpu_predicts_and_refits_in_fp16_unless_told_otherwise(scenes, monkeyp
         refit_checkpoint("model.ckpt", "new.ckpt", [("ring", "square")], data=data)
     assert 0 < (half - full).abs().max() < 0.01
     assert load_model("new.ckpt").head.weight.dtype == torch.float32
+
+
+def test_only_a_command_starts_workers_unasked(scenes, monkeypatch):
+    def counted(loader, *args, num_workers=0, **options):
+        asked.append(num_workers)
+        build(loader, *args, **options | {"persistent_workers": False})
+
+    def workers(job, *args, **options):
+        asked.clear()
+        job(*args, **options)
+        return max(asked)
+
+    asked, build, photos = [], PhotoLoader.__init__, scenes / "val2017"
+    monkeypatch.setattr(PhotoLoader, "__init__", counted)
+    monkeypatch.setattr(hardware, "spare_cores", lambda: 3)
+    save(make_model(image_size=32))
+    with simulated_gpu():
+        for command in (f"predict --images {photos}", f"thresholds --data.root {scenes}"):
+            assert workers(run_cli, command, "--ckpt_path model.ckpt --out", command[0]) == 3
+        assert workers(predict, "model.ckpt", photos, "p.csv") == 0
+        assert workers(set_thresholds, "model.ckpt", "t.ckpt", data={"root": scenes}) == 0

@@ -132,10 +132,12 @@ def _debias(parser: Parser, args: list[str]) -> None:
 def _add_pass(parser: Parser, workflow: Callable[..., object], skip: set[str | int]) -> None:
     """Add the arguments of a workflow that runs a model, which as a command uses every GPU.
 
-    From Python that must be asked for, because other processes import the calling script again.
+    From Python that must be asked for, and so must workers: other processes can import the calling
+    script again.
     """
     parser.add_function_arguments(workflow, as_group=False, skip=skip)
-    parser.set_defaults(devices=None)
+    names = signature(workflow).parameters.keys() & {"devices", "num_workers"}
+    parser.set_defaults(dict.fromkeys(names))
 
 
 def _parse_with_data(parser: Parser, args: list[str], trains: bool = False) -> dict[str, Any]:
@@ -147,7 +149,7 @@ def _parse_with_data(parser: Parser, args: list[str], trains: bool = False) -> d
     options: dict[str, Any] = parser.parse_args(args).as_dict()
     flags = {arg.partition("=")[0].rstrip("+") for arg in args}
     given = {name: value for name, value in options["data"].items() if f"--data.{name}" in flags}
-    return options | {"data": given}
+    return options | {"data": {"num_workers": None} | given}
 
 
 TOOLS = {

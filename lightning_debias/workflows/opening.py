@@ -71,7 +71,7 @@ class SavedModel:
             raise InputError(
                 f"{self.network.name} does not say where its data is. Give --data.root."
             )
-        workers = default_workers(overrides.get("num_workers"))
+        workers = default_workers(overrides.get("num_workers", 0))
         return MultiLabelDataModule(**{**overrides, "num_workers": workers})
 
     def loader(self, data: MultiLabelDataModule, role: str) -> DataLoader[Any]:
@@ -107,7 +107,8 @@ def data_of(
 ) -> MultiLabelDataModule:
     """Return the DataModule of a checkpoint's run, serving its classes by name.
 
-    Only if ``skewed`` does its training set lack the photos that the run's skew dropped.
+    Only if ``skewed`` does its training set lack the photos that the run's skew dropped. A
+    ``num_workers`` of None is the run's, or else what suits this machine.
     """
     settings: dict[str, Any] = {**checkpoint.data_settings, "classes": checkpoint.record.classes}
     settings |= {} if skewed else {"skew": None}
@@ -116,7 +117,8 @@ def data_of(
     settings |= overrides
     if "root" not in settings:
         raise InputError("The checkpoint does not say where its data is. Give --data.root.")
-    settings["num_workers"] = default_workers(settings.get("num_workers"))
+    if overrides.get("num_workers", 0) is None:
+        settings["num_workers"] = default_workers(checkpoint.data_settings.get("num_workers"))
     data = MultiLabelDataModule(**settings)
     data.preprocessing_choices = asdict(checkpoint.record.preprocessing)
     return data

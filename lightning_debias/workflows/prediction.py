@@ -26,7 +26,7 @@ def predict(
     out: str | Path,
     batch_size: int = 32,
     device: str | None = None,
-    num_workers: int | None = None,
+    num_workers: int | None = 0,
     labels: bool = False,
     overwrite: bool = False,
     devices: int | None = 1,
@@ -44,7 +44,8 @@ def predict(
         out: The CSV file to write.
         batch_size: Photos scored at once.
         device: Such as "cpu" or "cuda:1". By default, the first GPU if there is one.
-        num_workers: Processes that decode photos. By default up to 8 for a GPU, and else none.
+        num_workers: Processes that decode photos. The command's default, null, is up to 8 if there
+            is a GPU.
         labels: Add a column with the names of the classes that reach the model's thresholds,
             or under a softmax with the likeliest.
         overwrite: Replace a file at out that this command did not write.

@@ -25,7 +25,7 @@ def write_voc_submission(
     competition: Literal["comp1", "comp2"] = "comp2",
     batch_size: int = 32,
     device: str | None = None,
-    num_workers: int | None = None,
+    num_workers: int | None = 0,
     overwrite: bool = False,
     devices: int | None = 1,
     precision: Precision = "16-mixed",
@@ -42,7 +42,8 @@ def write_voc_submission(
         competition: "comp2" is for models that have seen other data, such as ImageNet or COCO.
         batch_size: Photos scored at once.
         device: Such as "cpu" or "cuda:1". By default, the first GPU if there is one.
-        num_workers: Processes that decode photos. By default up to 8 for a GPU, and else none.
+        num_workers: Processes that decode photos. The command's default, null, is up to 8 if there
+            is a GPU.
         overwrite: Replace files in out that this command did not write.
         devices: How many devices share the photos. The command's default, null, is every GPU.
         precision: "16-mixed" is fp16 on a GPU that is fast at it, and fp32 elsewhere.

@@ -176,7 +176,7 @@ def audit_files(
         )
     if described.given() and not any(is_model):
         raise InputError(f"--{next(iter(described.given()))} describes a model, not --scores.")
-    loading = {"batch_size": data.get("batch_size", 32), "num_workers": data.get("num_workers")}
+    loading = {"batch_size": data.get("batch_size", 32), "num_workers": data.get("num_workers", 0)}
     split = split and split_name(split)
     named = {"ckpt_path": ckpt_path, "scores": scores, "split": split}
     named |= described.flags()
