@@ -85,10 +85,12 @@ def test_awas_animals_are_on_one_side_each(real_data):
 
 @pytest.mark.parametrize(("name", "floor"), [("coco", 0.25), ("voc", 0.55)])
 def test_ccd_learns_real_photos(name, floor, real_data):
+    snapshot = '{"class_path":"ConfounderSnapshot","init_args":{"start_epoch":1}}'
     run_cli(
         f"fit --config {EXAMPLES}/ccd_coco.yaml --config {EXAMPLES}/small.yaml {QUIET}",
-        f"--data.root {real_data / name} --trainer.max_epochs 3",
-        "--trainer.check_val_every_n_epoch 3",
+        f"--data.root {real_data / name} --trainer.max_epochs 2",
+        "--trainer.check_val_every_n_epoch 2 --data.image_size 96",
+        f"--trainer.callbacks [{snapshot},EMA]",
     )
     rows = read_csv("lightning_logs/version_0/metrics.csv")
     (score,) = (float(row["val/mAP"]) for row in rows if row["val/mAP"])
