@@ -6,6 +6,7 @@ cut to a square of bytes, which a worker can do. The rest is done to a batch, on
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import torch
@@ -136,9 +137,13 @@ class Pipeline:
             pixels = 255 * V.to_dtype(pixels, scale=True)
         # A user's network may call view on what it is given, so the layout is the ordinary one.
         images = pixels.to(torch.float32, memory_format=torch.contiguous_format)
-        mean, std = torch.tensor([self.steps.mean, self.steps.std]).view(2, 3, 1, 1)
-        factor, shift = torch.stack([1 / (255 * std), mean / std]).to(images.device)
+        factor, shift = self._normalisation.to(images.device)
         return images.mul_(factor).sub_(shift)
+
+    @cached_property
+    def _normalisation(self) -> Tensor:
+        mean, std = torch.tensor([self.steps.mean, self.steps.std]).view(2, 3, 1, 1)
+        return torch.stack([1 / (255 * std), mean / std])
 
     def moved(self, edges: Tensor, size: Sequence[int], plan: Plan) -> Tensor:
         """Return where a plan puts (K, 4) lefts, tops, rights and bottoms, given as fractions."""
