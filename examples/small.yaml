@@ -2,7 +2,7 @@
 #
 #   lightning fit --config examples/ccd_coco.yaml --config examples/small.yaml --data.root PATH
 #
-# docs/methods/ccd.md has its scores, and the reason for each departure from Eq. 7.
+# docs/methods/ccd.md has its head's scores, and the reason for each departure from Eq. 7.
 recipe_batch_size: null
 data:
   image_size: 128
