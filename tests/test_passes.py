@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+import weakref
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -129,3 +130,18 @@ def test_only_a_command_starts_workers_unasked(scenes, monkeypatch):
             assert workers(run_cli, command, "--ckpt_path model.ckpt --out", command[0]) == 3
         assert workers(predict, "model.ckpt", photos, "p.csv") == 0
         assert workers(set_thresholds, "model.ckpt", "t.ckpt", data={"root": scenes}) == 0
+
+
+def test_a_pass_keeps_no_tensor_of_an_earlier_batch_and_refuses_ragged_ones():
+    class Watched(nn.Module):
+        def forward(self, images):
+            alive.append(sum(output() is not None for output in outputs))
+            outputs.append(weakref.ref(images))
+            return images
+
+    outputs, alive, rows = [], [], torch.randn(20, 3)
+    network = Network(Watched(), list("abc"))
+    assert network.logits([[batch] for batch in rows.split(3)]).equal(rows)
+    assert max(alive) == 1
+    with pytest.raises(InputError, match=r"rows of \(3,\) .* later one of \(2,\)"):
+        network.logits([[rows], [rows[:, :2]]])

@@ -24,6 +24,7 @@ from lightning_debias.network.access import (
 )
 from lightning_debias.network.heads import CCDHead
 from lightning_debias.runtime.distributed import copy_from_rank_zero, sum_over_ranks
+from lightning_debias.runtime.growing import GrowingTensor
 from lightning_debias.runtime.lightning_internals import fast_dev_batches
 from lightning_debias.training.classifier import MultiLabelClassifier
 from lightning_debias.training.stage_callback import StageCallback
@@ -132,10 +133,10 @@ class ConfounderSnapshot(StageCallback):
         if not self._find_head(pl_module).active:
             rank_zero_warn("Training stopped before the snapshot, so this model has no CCD.")
 
-    def _measure(self, trainer: Trainer, head: CCDHead) -> tuple[Tensor, Tensor, list[Tensor]]:
+    def _measure(self, trainer: Trainer, head: CCDHead) -> tuple[Tensor, Tensor, Tensor]:
         """Return all ranks' feature sums and image counts by class, and this rank's features."""
         sums = torch.zeros_like(head.prototypes, dtype=torch.float32)
-        counts, features = sums.new_zeros(len(sums)), []
+        counts, features = sums.new_zeros(len(sums)), GrowingTensor()
         columns = list(map(str, range(len(sums))))
         network = network_in(trainer, self.network, head, self.head or "CCDHead", columns)
         with evaluating(trainer):
@@ -145,8 +146,8 @@ class ConfounderSnapshot(StageCallback):
                 sums += present.T @ pooled[0]
                 counts += present.sum(dim=0)
                 if head.keep_mean_logits:
-                    features.append(pooled.cpu())
-        return sum_over_ranks(sums), sum_over_ranks(counts), features
+                    features.append(pooled.transpose(0, 1))
+        return sum_over_ranks(sums), sum_over_ranks(counts), features.whole()
 
     def _report_empty_classes(self, trainer: Trainer, counts: Tensor) -> None:
         if not counts.any():
@@ -187,10 +188,10 @@ def _is_transformer(module: nn.Module) -> bool:
 
 
 @torch.no_grad()
-def _restore_mean_logits(head: CCDHead, features: list[Tensor]) -> None:
+def _restore_mean_logits(head: CCDHead, features: Tensor) -> None:
     bias = head.classifier.bias
     change = torch.zeros_like(bias, dtype=torch.float32)
-    for pooled in features:
-        change += head.logit_change(*pooled.to(bias)).sum(dim=0)
-    images = change.new_tensor(sum(len(pooled[0]) for pooled in features))
+    for pooled in features.split(4096) if len(features) else ():
+        change += head.logit_change(*pooled.to(bias).unbind(dim=1)).sum(dim=0)
+    images = change.new_tensor(len(features))
     bias.sub_(sum_over_ranks(change) / sum_over_ranks(images))

@@ -26,6 +26,7 @@ from lightning_debias.network import access
 from lightning_debias.network.heads import LocalHead
 from lightning_debias.network.saliency import evidence_maps
 from lightning_debias.network.sharing import devices_for, shared
+from lightning_debias.runtime.growing import GrowingTensor
 from lightning_debias.runtime.hardware import default_workers
 from lightning_debias.runtime.modes import eval_mode
 from lightning_debias.runtime.progress import tracked
@@ -210,7 +211,10 @@ class Network:
 
     def logits(self, batches: Iterable[Any]) -> Tensor:
         """Return the (N, M) logits of a loader's images, on the CPU."""
-        return torch.cat([output.logits.cpu() for output in self.run(batches)])
+        logits = GrowingTensor()
+        for output in self.run(batches):
+            logits.append(output.logits)
+        return logits.whole()
 
     def maps(self, images: Tensor, name: str, layer: str | None = None) -> dict[str, Tensor]:
         """Return (B, H, W) maps of a class's evidence by title, as ``evidence_maps`` does."""

@@ -36,6 +36,7 @@ from lightning_debias.network.access import (
 )
 from lightning_debias.network.network import Output, softmax_log_odds
 from lightning_debias.runtime.distributed import join_ranks
+from lightning_debias.runtime.growing import GrowingTensor
 from lightning_debias.runtime.lightning_internals import fast_dev_batches
 from lightning_debias.runtime.loggers import run_folder
 from lightning_debias.training.classifier import MultiLabelClassifier
@@ -226,16 +227,16 @@ class BiasDiscovery(PairCallback):
 
     def _measure(self, trainer: Trainer, limit: int | None = None) -> tuple[Tensor, Tensor]:
         """Return the logits and targets of all ranks' held-out images."""
-        logits, labels = [], []
+        logits, labels = GrowingTensor(), GrowingTensor()
         with evaluating(trainer):
             for output in self._run(
                 trainer, held_out_batches(trainer, self._held_out(trainer), limit)
             ):
                 has_softmax = self.task_of(trainer, output.batch) == "multiclass"
                 scores = softmax_log_odds(output.logits) if has_softmax else output.logits
-                logits.append(scores.cpu())
-                labels.append(self.contexts_of(trainer, output.batch).values.cpu())
-        return join_ranks(logits), join_ranks(labels)
+                logits.append(scores)
+                labels.append(self.contexts_of(trainer, output.batch).values.float())
+        return join_ranks([logits.whole()]), join_ranks([labels.whole()])
 
     def _run(self, trainer: Trainer, batches: Iterable[Any]) -> Iterator[Output]:
         head, name = self.classifier_layer(trainer), self.classifier_name(trainer)

@@ -14,6 +14,7 @@ from lightning_debias.errors import InputError
 from lightning_debias.network.access import pick
 from lightning_debias.network.network import Network
 from lightning_debias.report.pictures import as_picture
+from lightning_debias.runtime.growing import GrowingTensor
 from lightning_debias.training.batches import Layout, has_indices, units_of
 from lightning_debias.workflows.auditing.case import Case, Scored, Viewer
 
@@ -28,20 +29,22 @@ def assemble(
 ) -> Case:
     """Score a loader in one pass. No image is kept: those that are shown are fetched again."""
     batches, fetch = _replayable(loader)
-    classes, labels, logits, groups = networks[0].classes, [], [], []
-    for batch in batches:
-        labels.append(layout.labels(batch, classes).values.cpu())
+    classes, groups, places = networks[0].classes, [], list[tuple[int, int]]()
+    labels, logits = GrowingTensor(), [GrowingTensor() for _ in networks]
+    for number, batch in enumerate(batches):
+        labels.append(known := layout.labels(batch, classes).values.float())
+        places += [(number, row) for row in range(len(known))]
         groups += layout.groups_in(batch)
         if has_indices(batch, layout.targets, len(classes)):
             networks = [replace(network, task="multiclass") for network in networks]
-        outputs = [output for network in networks for output in network.run([batch], layout.inputs)]
-        logits.append([output.logits.cpu().double() for output in outputs])
-    places = [(number, row) for number, batch in enumerate(labels) for row in range(len(batch))]
+        for network, rows in zip(networks, logits, strict=True):
+            (output,) = network.run([batch], layout.inputs)
+            rows.append(output.logits.cpu().double())
     if not places:
         raise InputError("The loader gave no images.")
-    targets, contexts = torch.cat(labels).tensor_split([len(classes)], dim=1)
+    targets, contexts = labels.whole().tensor_split([len(classes)], dim=1)
     checked(contexts, contexts)
-    results = [checked(torch.cat(parts), targets) for parts in zip(*logits, strict=True)]
+    results = [checked(rows.whole(), targets) for rows in logits]
 
     notes = [] if fetch else ["A stream's images cannot be fetched again, so none is shown."]
 

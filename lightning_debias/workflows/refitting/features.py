@@ -12,6 +12,7 @@ from lightning_debias.data.row_file import RowFile
 from lightning_debias.errors import InputError
 from lightning_debias.network.heads import LocalHead
 from lightning_debias.network.network import Network
+from lightning_debias.runtime.growing import GrowingTensor
 from lightning_debias.training.batches import Layout, has_indices, units_of
 
 _BYTES_IN_MEMORY = 700_000_000  # COCO's training photos fit, with 2,048 features each.
@@ -84,8 +85,7 @@ def read_features(
             is_local = isinstance(network.head, LocalHead)
             values = given[-1].permute(0, 2, 3, 1) if is_local else given[0]
             yield Features(
-                # A copy, because a view such as a class token would keep its whole map alive.
-                values.to("cpu", torch.float16 if is_local else torch.float32, copy=True),
+                values.to("cpu", torch.float16 if is_local else torch.float32),
                 logits.cpu(),
                 labels,
                 has_indices=has_indices(batch, layout.targets, len(network.classes)),
@@ -97,17 +97,22 @@ def read_features(
 
 def joined(batches: Iterable[Features]) -> Features:
     """Join batches that are in memory. Their values go to disk as they come, once they are many."""
-    parts, file, count, done, row = list[Features](), None, 0, 0, 0
+    first, file, count = None, None, 0
+    values, logits, targets = GrowingTensor(), GrowingTensor(), GrowingTensor()
     for batch in batches:
-        parts.append(batch)
-        values, count = batch.values, count + len(batch.values)
-        if not file and (values.ndim > 2 or count * values[:1].nbytes > _BYTES_IN_MEMORY):
-            file = RowFile.temporary(values.shape[1:], values.dtype)
-        while file and done < len(parts):
-            rows = torch.arange(row, row := row + len(parts[done].values))
-            file.write(rows, parts[done].values)
-            parts[done], done = parts[done]._replace(values=rows), done + 1
-    if not parts:
+        first, new = first or batch, batch.values
+        start, count = count, count + len(new)
+        logits.append(batch.logits)
+        targets.append(batch.targets)
+        if not file and (new.ndim > 2 or count * new[:1].nbytes > _BYTES_IN_MEMORY):
+            file = RowFile.temporary(new.shape[1:], new.dtype)
+            file.write(torch.arange(start), values.whole())
+            values = GrowingTensor()
+        if file:
+            file.write(torch.arange(start, count), new)
+        else:
+            values.append(new)
+    if first is None:
         raise InputError("The loader gave no images.")
-    values, logits, targets = (torch.cat([part[n] for part in parts]) for n in range(3))
-    return parts[0]._replace(values=values, logits=logits, targets=targets, file=file)
+    kept = torch.arange(count) if file else values.whole()
+    return first._replace(values=kept, logits=logits.whole(), targets=targets.whole(), file=file)
