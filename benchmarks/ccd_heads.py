@@ -45,7 +45,7 @@ HEADS: dict[str, list[Any]] = {
 
 
 @timm.models.register_model
-def cached_map(width: int, **_: Any) -> nn.Module:
+def cached_map(width: int, **_: Any) -> Any:
     """Return a timm network whose input is already its feature map."""
     network: Any = nn.Identity()
     network.num_features = network.head_hidden_size = width
@@ -58,7 +58,8 @@ def kept(path: Path, compute: Callable[[], Tensor]) -> Tensor:
     """Return a file's tensor, which is computed if there is no such file."""
     if not path.exists():
         torch.save(compute(), path)
-    return torch.load(path)
+    found: Tensor = torch.load(path)
+    return found
 
 
 def extract(backbone: str, size: int, table: LabelTable) -> Tensor:
@@ -83,8 +84,9 @@ def train(
     settings |= {"pretrained": False, "frozen_stages": 0, "head_lr_factor": 1}
     settings["optimizer_args"] = recipe["model.optimizer_args"] | {"fused": True}
     model = MultiLabelClassifier(classes=table.classes, **recipe["model"] | settings)
-    if model.head.needs_prior:
-        model.head.set_prior(table.prior())
+    layer: Any = model.head
+    if layer.needs_prior:
+        layer.set_prior(table.prior())
     start = {"start_epoch": min(max(epochs // 4, 1), 5)}  # 2 of 8 and 5 of 40, as in the configs.
     callbacks = [
         kind(**args | (start if kind is ConfounderSnapshot else {}))
@@ -99,7 +101,8 @@ def train(
     )
     trainer.fit(model, DataLoader(TensorDataset(maps, table.targets.float()), 32, shuffle=True))
     with torch.no_grad():
-        return model.eval()(scored)
+        logits: Tensor = model.eval()(scored)
+    return logits
 
 
 def resampled_map(runs: list[Tensor], targets: Tensor) -> np.ndarray:
@@ -135,7 +138,7 @@ def main() -> None:
         for name, part in (("train", table), ("val", val))
     )
     held = table.held_out(0.25, seed=0)
-    splits = {
+    splits: dict[str, tuple[Any, ...]] = {
         "tune": (table.select(~held), maps[~held], maps[held]),
         "final": (table, maps, val_maps),
     }

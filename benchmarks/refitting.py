@@ -11,6 +11,7 @@ import copy
 import resource
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from steps import CLASSES, PAIRS, Workload
@@ -43,6 +44,7 @@ def refit_ratio(rounds: int) -> None:
 def generated(options: argparse.Namespace, axes: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Yield features that are noise, plus an axis for each label and a longer one for night."""
     classes, pairs = options.classes, options.pairs
+    rest: tuple[Tensor, ...]
     for _ in range(options.photos // _BATCH):
         if options.task == "multiclass":  # Odd classes are mostly seen at night.
             index = torch.randint(classes, [_BATCH])
@@ -71,7 +73,7 @@ def main() -> None:
     layer.weight[:], layer.bias[:] = 3 * axes[:-1], -7.5
     if options.task == "multiclass":
         layer.weight[1::2] += 0.7 * axes[-1]
-        given = {"contexts": 2, "context_names": ["night"]}
+        given: dict[str, Any] = {"contexts": 2, "context_names": ["night"]}
     else:
         layer.weight[:count] += axes[-1 - count : -1]
         given = {"pairs": list(zip(names[:count], names[-count:], strict=True))}

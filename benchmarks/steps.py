@@ -59,7 +59,7 @@ class Workload:
     def resident(self, times: int) -> DataLoader[Any]:
         """Return those batches ``times`` over, on the device: a copy would hide a step's cost."""
         device = "cpu" if self.accelerator == "cpu" else "cuda"
-        batches = [[part.to(device) for part in batch] for batch in self.loader()]
+        batches: Any = [[part.to(device) for part in batch] for batch in self.loader()]
         return DataLoader(batches * times, batch_size=None)
 
     def model(self, head: Any = LinearHead, **options: Any) -> MultiLabelClassifier:
@@ -111,16 +111,16 @@ class Operators(TorchDispatchMode, L.Callback):
     def on_train_batch_start(self, trainer: L.Trainer, *_: Any) -> None:
         """Count from one step's start to the next one's."""
         if trainer.global_step == 2:
-            self.__enter__()
+            self.__enter__()  # type: ignore[no-untyped-call]
         elif trainer.global_step == 3:
-            self.__exit__(None, None, None)
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
 
 def operators(work: Workload, method: str) -> int:
     """Return the operators in one of a method's steps."""
     head, callbacks = METHODS[method]
-    trainer = work.trainer([counter := Operators(), *callbacks()])
-    trainer.fit(work.model(head), replace(work, steps=1).resident(4))
+    counter = Operators()  # type: ignore[no-untyped-call]
+    work.trainer([counter, *callbacks()]).fit(work.model(head), replace(work, steps=1).resident(4))
     return counter.count
 
 

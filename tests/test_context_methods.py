@@ -127,7 +127,7 @@ def test_group_dro_follows_the_algorithm():
 
     dro = method("GroupDRO", step_size=0.3, adjustment=2)
     torch.testing.assert_close(under_softmax(dro), by_hand(loss))
-    torch.testing.assert_close(dro.log_q.exp()[0], torch.tensor(q))
+    torch.testing.assert_close(dro.log_q.exp()[0].cpu(), torch.tensor(q))
 
 
 def test_group_dro_names_a_group_with_no_photo():

@@ -270,9 +270,9 @@ def test_photos_reach_the_step_without_a_wait(card, augment, scenes):
     def run(on_gpu):
         L.seed_everything(0)
         seen, data = [], make_data(scenes, augment=augment, num_workers=0)
-        look = LambdaCallback(on_train_batch_start=lambda *given: seen.append(given[2][0]))
+        look = LambdaCallback(on_train_batch_start=lambda *given: seen.append(given[2][0].cpu()))
         _, waits = train(on_gpu, None, [look], data, card=card, limit_train_batches=3)
-        assert waits == []
+        assert waits == ["a copy"] * on_gpu  # This test's own.
         return torch.cat(seen)
 
     torch.testing.assert_close(run(True), run(False), atol=0.1 * (card == (9, 0)), rtol=0)

@@ -12,7 +12,7 @@ def fit_recording(model, data, *callbacks, **options):
     steps = {}
 
     def note(trainer, module, *_):
-        steps[trainer.global_step] = next(module.head.parameters()).detach().clone()
+        steps[trainer.global_step] = next(module.head.parameters()).detach().to("cpu", copy=True)
 
     spy = LambdaCallback(on_train_batch_end=note)
     make_trainer(callbacks=[spy, *callbacks], **options).fit(model, data)

@@ -33,7 +33,7 @@ def drawn_rows(data, model, *callbacks, **options):
 
     def note(trainer, module, batch, batch_idx):
         epochs.extend([Counter()] * (batch_idx == 0))
-        epochs[-1].update(torch.cdist(batch[0].flatten(1), images).argmin(dim=1).tolist())
+        epochs[-1].update(torch.cdist(batch[0].cpu().flatten(1), images).argmin(dim=1).tolist())
 
     watch = LambdaCallback(on_train_batch_start=note)
     make_trainer(callbacks=[watch, *callbacks], **options).fit(model, data)

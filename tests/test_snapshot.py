@@ -46,7 +46,7 @@ def fit_and_copy(model, snapshot, *data, **options):
 
     def keep(trainer, module):
         if trainer.current_epoch == snapshot.start_epoch:
-            copies.append(copy.deepcopy(module).eval())
+            copies.append(copy.deepcopy(module).cpu().eval())
 
     before, after = (LambdaCallback(on_train_epoch_start=keep) for _ in range(2))
     trainer = make_trainer(callbacks=[before, snapshot, after], **options)

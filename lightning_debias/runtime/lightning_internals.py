@@ -60,7 +60,8 @@ def batch_on_device(trainer: Trainer, batch: Any) -> Any:
 
 def stop_polling_for_sigterm(trainer: Trainer) -> None:
     """Drop the broadcast, and the wait for the device, with which each step begins under DDP."""
-    vars(trainer.fit_loop.epoch_loop)["_broadcast_sigterm_tensor"] = _nothing
+    loop: Any = trainer.fit_loop.epoch_loop
+    loop._broadcast_sigterm_tensor = _nothing
 
 
 def _nothing() -> None:

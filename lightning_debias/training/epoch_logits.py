@@ -89,8 +89,7 @@ class HardNegatives(_Epoch):
         tops = torch.arange(1, _BINS + 1, device=counts.device)[:, None]
         hard = (tops - threshold).clamp_(0, 1).mul_(counts).sum(dim=0)
         by_class = torch.stack([hard, counts.sum(dim=0, dtype=hard.dtype)]) * sums.any(dim=0)
-        hard, negatives = sum_over_ranks(by_class.sum(dim=1))
-        return hard / negatives
+        return torch.div(*sum_over_ranks(by_class.sum(dim=1)))
 
 
 def _place(logits: Tensor) -> Tensor:

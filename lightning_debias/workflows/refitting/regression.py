@@ -51,7 +51,7 @@ class Objective(NamedTuple):
         def loss(logits: Tensor) -> Tensor:
             logits = logits.view_as(shifts) + shifts
             if self.task == "multiclass":
-                return -(weights * labels * logits.log_softmax(dim=2)).sum()
+                return -torch.sum(weights * labels * logits.log_softmax(dim=2))
             truth = labels.expand_as(logits)
             return F.binary_cross_entropy_with_logits(logits, truth, weights, reduction="sum")
 
