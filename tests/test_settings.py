@@ -1,5 +1,6 @@
 """A Recipe's layers and defaults."""
 
+import inspect
 import json
 import logging
 from pathlib import Path
@@ -8,7 +9,14 @@ import pytest
 import torch
 import yaml
 
-from lightning_debias import LocalHead, MultiLabelClassifier, load_model
+from lightning_debias import (
+    CCDHead,
+    InterventionalHead,
+    LinearHead,
+    LocalHead,
+    MultiLabelClassifier,
+    load_model,
+)
 from lightning_debias.recipes import Recipe
 from lightning_debias.recipes.defaults import completed
 from tests.helpers import QUIET, run_cli
@@ -120,3 +128,24 @@ def test_deep_nesting_gets_one_short_message(command, capsys):
     printed = refusal(capsys, command)
     assert "nests past the limit of 100 levels" in printed
     assert len(printed) < 1000
+
+
+@pytest.mark.parametrize(
+    ("overlays", "flags", "head", "given"),
+    [
+        ([], [], CCDHead, {}),
+        (["ablations/baseline"], [], LinearHead, {}),
+        (["ablations/intervention"], [], InterventionalHead, {}),
+        ([], ["--model.head=LocalHead"], LocalHead, {}),
+        ([], ["--model.head.bias=true"], CCDHead, {"bias": True}),
+    ],
+)
+def test_a_named_head_has_its_own_defaults(overlays, flags, head, given):
+    recipe = Recipe([f"examples/{name}.yaml" for name in ("ccd_coco", *overlays)], flags)
+    _, _, *options = inspect.signature(head).parameters.values()
+    assert recipe["model.head.init_args"] == {p.name: p.default for p in options} | given
+
+
+def test_the_default_head_takes_arguments_without_being_named():
+    recipe = Recipe([{"model.backbone": "resnet18", "data.root": "x"}], ["--model.head.bias=prior"])
+    assert recipe["model.head.init_args"] == {"bias": "prior", "init_scale": 1}

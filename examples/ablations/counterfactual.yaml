@@ -2,4 +2,4 @@
 model:
   head:
     class_path: CCDHead
-    init_args: {intervention: false}
+    init_args: {intervention: false, bias: true} # As the plain row has.

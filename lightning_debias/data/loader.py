@@ -97,6 +97,8 @@ class PhotoLoader(DataLoader[tuple[Any, ...]]):
 
     def _remedy(self) -> str:
         more = f"Raise --data.num_workers from {self.num_workers}, if there are cores to spare"
+        if self.decode_on == "device":
+            return f"{more}, or try --data.decode_on workers."
         if isinstance(self.dataset.load, PhotoCache):
             return f"{more}. The epoch that fills the cache is slower than the others."
         return f"{more}, or decode each photo only once with --data.cache_photos true."

@@ -17,7 +17,6 @@ _DEFAULTS = {
     "data.batch_size": 32,
     "data.image_size": 224,
 }
-_HEAD = {"class_path": _DEFAULTS["model.head"], "init_args": {"bias": "prior"}}
 _ON_A_GPU = {"data.image_size": 448, "trainer.precision": "16-mixed"}
 
 
@@ -32,11 +31,7 @@ def completed(recipe: Recipe) -> Recipe:
         return recipe
     offered = recipe.parser.get_defaults()
     defaults = {name: value for name, value in _DEFAULTS.items() if name in offered}
-    # Another head would inherit the default one's arguments, so they come only once it is known.
-    tried = replace(recipe, defaults=defaults)
-    if tried["model.head.class_path"] == _DEFAULTS["model.head"]:
-        defaults = defaults | {"model.head": _HEAD}
-    on_cpu = runs_on_cpu(tried["trainer.accelerator"])
+    on_cpu = runs_on_cpu(replace(recipe, defaults=defaults)["trainer.accelerator"])
     return replace(recipe, defaults=defaults if on_cpu else defaults | _ON_A_GPU)
 
 

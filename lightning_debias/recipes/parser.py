@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, NoReturn
 
 import yaml
-from jsonargparse import get_loader, set_loader
+from jsonargparse import Namespace, get_loader, set_loader
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
@@ -32,6 +32,14 @@ class Parser(LightningArgumentParser):
     def __init__(self, **options: Any) -> None:
         options["parser_mode"] = "shallow_yaml"
         super().__init__(**options)
+
+    def get_defaults(self, *args: Any, **options: Any) -> Namespace:
+        """Leave out a default class's own arguments, which a class in its place would inherit."""
+        defaults: Namespace = super().get_defaults(*args, **options)
+        for action in self._actions:
+            if isinstance(action.default, dict) and action.default.keys() == {"class_path"}:
+                defaults[action.dest] = Namespace(**action.default)
+        return defaults
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Raise the message as an ``InputError``."""
