@@ -70,7 +70,8 @@ def test_voc_from_a_coco_model_to_the_servers_files(year, scenes, tmp_path):
     test = withheld if year == 2012 else flags
     release = write_voc(tmp_path, {"trainval": flags, "test": test}, year)
     short = f"{SMALL} --trainer.max_epochs 6 --trainer.limit_train_batches 1"
-    run_cli(f"fit --config {EXAMPLES}/ccd_coco.yaml --data.root {scenes} {short}")
+    with pytest.warns(UserWarning, match="6 steps, and CCD as printed is slow"):
+        run_cli(f"fit --config {EXAMPLES}/ccd_coco.yaml --data.root {scenes} {short}")
     run_cli(
         f"fit --config {EXAMPLES}/ccd_voc{year}.yaml --data.root VOCdevkit {short}",
         f"--model.init_from {LAST}",

@@ -125,3 +125,17 @@ def test_a_run_of_release_0_2_is_not_resumed_with_other_labels(other_scenes, cap
     torch.save(last, path)
     command = "fit --config mid_run/lightning_logs/version_0/config.yaml --resume true --data.root"
     assert "another train set" in refusal(capsys, command, other_scenes)
+
+
+@pytest.mark.slow
+def test_a_head_keeps_the_bias_that_it_inherited_in_release_0_2(capsys):
+    command = f"{FIT} --trainer.default_root_dir inherited --model.head InterventionalHead"
+    run_cli(command, "--model.head.bias true")  # What the command alone came to then.
+    for epochs in (2, 3):
+        run_cli(command, f"--trainer.max_epochs {epochs}")
+    last = Path("inherited/lightning_logs/version_2")
+    assert torch.load(last / "checkpoints/last.ckpt")["global_step"] == 9
+    assert load_model(last / "checkpoints/last.ckpt").head.bias.any()
+    assert yaml.safe_load((last / "config.yaml").read_text())["model"]["head"]["init_args"]["bias"]
+    for flag in ("bias false", "tau 8"):
+        assert "another model.head" in refusal(capsys, command, f"--model.head.{flag}")

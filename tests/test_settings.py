@@ -149,3 +149,16 @@ def test_a_named_head_has_its_own_defaults(overlays, flags, head, given):
 def test_the_default_head_takes_arguments_without_being_named():
     recipe = Recipe([{"model.backbone": "resnet18", "data.root": "x"}], ["--model.head.bias=prior"])
     assert recipe["model.head.init_args"] == {"bias": "prior", "init_scale": 1}
+
+
+def test_a_class_is_the_same_by_any_path_that_a_saved_config_has():
+    def recipe(callback, loss):
+        callbacks = [{"class_path": f"lightning_debias.{callback}"}]
+        settings = {"trainer.callbacks": callbacks, "model.loss": f"lightning_debias.{loss}"}
+        return Recipe(["examples/quickstart.yaml", settings])
+
+    short = recipe("callbacks.EMA", "FocalLoss")
+    long = recipe("training.ema.EMA", "training.losses.FocalLoss")
+    other = recipe("training.finite.NonFiniteGuard", "AsymmetricLoss")
+    assert short.differences(long) == []
+    assert sorted(short.differences(other)) == ["model.loss", "trainer.callbacks"]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pydoc import locate
 from typing import Any
 
 import yaml
@@ -106,10 +107,19 @@ class Recipe:
 
     def differences(self, other: "Recipe") -> list[str]:
         """Return the names of the settings by which two runs on the same labels would differ."""
-        ours, theirs = by_name(self.settings), by_name(other.settings)
+        ours, theirs = (by_name(_with_classes(each.settings)) for each in (self, other))
         names = (name for name in ours | theirs if name not in _INCIDENTAL)
         return [name for name in names if ours.get(name) != theirs.get(name)]
 
     def as_yaml(self, **changes: Any) -> str:
         """Return a config file that holds every setting, with some top-level ones changed."""
         return as_yaml(self.settings | changes)
+
+
+def _with_classes(value: Any) -> Any:
+    """Return settings with each class in place of its path, as one class can have several."""
+    if isinstance(value, list):
+        return list(map(_with_classes, value))
+    if isinstance(value, dict):
+        return {k: locate(v) if k == "class_path" else _with_classes(v) for k, v in value.items()}
+    return value

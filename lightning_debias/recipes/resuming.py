@@ -20,6 +20,8 @@ from lightning_debias.training.loading import model_class_of
 
 _NETWORK = ("backbone", "backbone_args", "head", "pretrained", "init_from")
 _LENGTH = {f"trainer.{name}" for name in ("max_epochs", "max_steps", "max_time", "min_epochs")}
+# In release 0.2 a named head inherited this bias, which that run's command does not state.
+_INHERITED = {"model.head": {"class_path": "LinearHead", "init_args": {"bias": True}}}
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Start:
         checkpoint, asked = Checkpoint.read(path), named.recipe
         recipe = _with_checkpoint(asked, checkpoint)
         saved = replace(recipe, layers=[str(_config_of(path))], flags=[], defaults={})
+        if "model.head" in asked.differences(saved):
+            asked = replace(asked, defaults=asked.defaults or _INHERITED)
         changes = [name for name in asked.differences(saved) if name not in _LENGTH]
         if saved["ckpt_path"]:  # That run's config has a checkpoint's settings worked in too.
             changes = [name for name in recipe.differences(saved) if name in changes]
