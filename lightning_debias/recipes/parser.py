@@ -38,7 +38,7 @@ class Parser(LightningArgumentParser):
         defaults: Namespace = super().get_defaults(*args, **options)
         for action in self._actions:
             if isinstance(action.default, dict) and action.default.keys() == {"class_path"}:
-                defaults[action.dest] = Namespace(**action.default)
+                defaults.pop(f"{action.dest}.init_args", None)
         return defaults
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
