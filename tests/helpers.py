@@ -120,3 +120,9 @@ def write_voc(root, lists, year=2007):
             pixels = rng.integers(256, size=(30, 40, 3), dtype=np.uint8)
             Image.fromarray(pixels).save(release / f"JPEGImages/{id_}.jpg")
     return release
+
+
+def as_saved_by_0_2(folder):
+    """Give the configs in a folder the first line that release 0.2 wrote."""
+    for config in folder.rglob("config.yaml"):
+        config.write_text(f"# lightning.pytorch==2.6.6\n{config.read_text()}")

@@ -10,7 +10,7 @@ from sklearn.metrics import average_precision_score
 
 from lightning_debias import load_model
 from lightning_debias.data import write_scenes
-from tests.helpers import logits_of, make_data, run_cli, whole
+from tests.helpers import as_saved_by_0_2, logits_of, make_data, run_cli, whole
 from tests.test_cli import refusal
 
 FIT = "fit --config run.yaml --resume true"
@@ -131,6 +131,8 @@ def test_a_run_of_release_0_2_is_not_resumed_with_other_labels(other_scenes, cap
 def test_a_head_keeps_the_bias_that_it_inherited_in_release_0_2(capsys):
     command = f"{FIT} --trainer.default_root_dir inherited --model.head InterventionalHead"
     run_cli(command, "--model.head.bias true")  # What the command alone came to then.
+    assert "another model.head" in refusal(capsys, command)
+    as_saved_by_0_2(Path("inherited"))
     for epochs in (2, 3):
         run_cli(command, f"--trainer.max_epochs {epochs}")
     last = Path("inherited/lightning_logs/version_2")

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from lightning_debias import load_model
-from tests.helpers import EXAMPLES, QUIET, logits_of, run_cli
+from tests.helpers import EXAMPLES, QUIET, as_saved_by_0_2, logits_of, run_cli
 
 STORED = Path(__file__).parent / "stored"
 IMAGES = torch.linspace(-300, 300, 2 * 3 * 32 * 32).sin().view(2, 3, 32, 32)
@@ -78,6 +78,20 @@ class TestRelease02:
         assert list(now) == [*stored, "weighted"]
         for name, method in stored.items():
             assert now[name]["exclusive_mAP"] == pytest.approx(method["exclusive_mAP"])
+
+    @pytest.mark.slow
+    def test_a_comparisons_new_seeds_have_the_bias_that_its_old_ones_inherited(self):
+        def biases(seed, head):
+            rows = {"causal": {"config": {"model.head": head}}}
+            Path("compare.yaml").write_text(json.dumps({"recipe": "recipe.yaml", "methods": rows}))
+            run_cli(f"compare --config compare.yaml --out compared --only causal --seed {seed}")
+            return load_model(f"compared/runs/causal-seed{seed}/{LAST}").head.bias
+
+        assert biases(0, "InterventionalHead") is None  # The folder has only linear heads.
+        stated = {"class_path": "InterventionalHead", "init_args": {"bias": True}}
+        assert biases(1, stated).any()
+        as_saved_by_0_2(Path("compared/runs/causal-seed1"))
+        assert biases(2, "InterventionalHead").any()
 
 
 def test_a_full_disk_is_named_and_leaves_the_earlier_checkpoint(scenes, capsys):

@@ -1,10 +1,13 @@
-"""What a run gets where its settings leave out the backbone."""
+"""What a run gets where its settings leave out the backbone, or the head's bias."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from lightning_debias.errors import InputError
+from lightning_debias.recipes.layers import Layer, peek
 from lightning_debias.recipes.recipe import Recipe
 
 _DEFAULTS = {
@@ -18,6 +21,8 @@ _DEFAULTS = {
     "data.image_size": 224,
 }
 _ON_A_GPU = {"data.image_size": 448, "trainer.precision": "16-mixed"}
+_HEADER_OF_0_2 = b"# lightning.pytorch=="
+_WITHOUT_BIAS = ("lightning_debias.CCDHead", "lightning_debias.InterventionalHead")
 
 
 def completed(recipe: Recipe) -> Recipe:
@@ -33,6 +38,21 @@ def completed(recipe: Recipe) -> Recipe:
     defaults = {name: value for name, value in _DEFAULTS.items() if name in offered}
     on_cpu = runs_on_cpu(replace(recipe, defaults=defaults)["trainer.accelerator"])
     return replace(recipe, defaults=defaults if on_cpu else defaults | _ON_A_GPU)
+
+
+def inherited(recipe: Recipe, configs: Iterable[Path]) -> Layer:
+    """Return what must lie under a recipe for it to go on as the runs with these configs began.
+
+    In release 0.2 a named head took ``LinearHead``'s bias, which those runs' commands do not state.
+    """
+    old = (file for file in configs if file.read_bytes().startswith(_HEADER_OF_0_2))
+    heads = (peek(str(file)).get("model", {}).get("head") or {} for file in old)
+    causal = (head for head in heads if head.get("class_path") in _WITHOUT_BIAS)
+    if not any(head["init_args"]["bias"] is True for head in causal):
+        return {}
+    default = recipe.parser.get_defaults().get("model.head.class_path", "")
+    linear = {"model.head": {"class_path": default, "init_args": {"bias": True}}}
+    return linear if default.endswith(".LinearHead") else {}
 
 
 def describe_defaults(recipe: Recipe) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from lightning_debias.bias.pairs import PairSource
 from lightning_debias.errors import InputError, check_at_least
 from lightning_debias.recipes import Recipe
-from lightning_debias.recipes.defaults import describe_defaults
+from lightning_debias.recipes.defaults import describe_defaults, inherited
 from lightning_debias.recipes.launching import ExternalRecipe, Fit
 from lightning_debias.recipes.mistakes import as_input_error
 from lightning_debias.runtime.notes import announce
@@ -55,10 +55,12 @@ def compare(
     check_at_least("seed", seed or 0, 0)
     rows, seeds = plan.rows(only), plan.seeds if seed is None else [seed]
     blank = ExternalRecipe(fit=fit) if fit else Recipe((), (), model_class, RefitOptions)
+    folder = Path(runs).expanduser() if runs else out / "runs"
+    blank = blank.overlaid(inherited(blank, folder.glob("*/lightning_logs/*/config.yaml")))
     setting = Setting(plan, options or {}, pairs, blank)
     if setting.recipe.defaults:
         announce(describe_defaults(setting.recipe))
-    trainings = Runs(Path(runs).expanduser() if runs else out / "runs", setting)
+    trainings = Runs(folder, setting)
     entries = Entries(out / "scores", setting, trainings)
     due = [(row, number) for number in seeds for row in rows if entries.is_due(row, number)]
     for row in {row.name: row for row, _ in due}.values():
