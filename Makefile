@@ -28,10 +28,12 @@ benchmark: $(READY)
 gpu-check: test
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
-# The tests, with each dependency at the lower bound that pyproject.toml declares.
+# The tests, with each dependency at the lower bound that pyproject.toml declares. The hub's
+# client is left free, as transformers needs a newer one than we do.
 test-oldest:
 	$(PYTHON) -m venv $(VENV)-oldest
-	sed -nE 's/^    "([a-z-]+)(\[.*\])?>=([0-9.]+).*/\1==\3/p' pyproject.toml > $(VENV)-oldest/pins.txt
+	sed -nE '/^dev|huggingface-hub/d; s/^(    |[a-z]+ = \[)"([a-z0-9-]+)(\[.*\])?>=([0-9.]+).*/\2==\4/p' \
+		pyproject.toml > $(VENV)-oldest/pins.txt
 	$(VENV)-oldest/bin/pip install --constraint $(VENV)-oldest/pins.txt --editable ".[dev]"
 	touch $(VENV)-oldest/.installed
 	$(MAKE) test VENV=$(VENV)-oldest
