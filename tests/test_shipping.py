@@ -48,6 +48,7 @@ from PIL import Image
 results = {}
 for folder in Path("exports").iterdir():
     session = onnxruntime.InferenceSession(folder / "model.onnx")
+    assert [end.shape[0] for end in session.get_inputs() + session.get_outputs()] == ["batch"] * 3
     images = torch.load(f"{folder.name}.pt").numpy()
     stated = session.get_modelmeta().custom_metadata_map
     results[folder.name] = result = {key: json.loads(value) for key, value in stated.items()}

@@ -51,7 +51,8 @@ class Backbone(nn.Module):
         self.args = hub_args | (args or {})
         self.frozen_stages = frozen_stages
         self.network: Any = self._create(name, pretrained, image_size)
-        self.out_features: int = self.network.head_hidden_size
+        hidden = getattr(self.network, "head_hidden_size", None)  # Older MetaFormers lack it.
+        self.out_features: int = hidden or self.network.num_features
         self._input_size: tuple[int, ...] = (1, 1)
         self._freeze()
 

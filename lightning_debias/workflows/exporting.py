@@ -75,7 +75,7 @@ def _write_onnx(
             (sample,),
             input_names=["images"],
             output_names=["logits", "probabilities"],
-            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            dynamic_shapes=({0: "batch"},),
             dynamo=True,
             verbose=False,
         )

@@ -9,6 +9,7 @@ from torch import Tensor
 
 _PARTS = {"convolution": ("conv", 0), "normalization": ("bn", 1)}
 
+# transformers has renamed ViT's layers within release 5, so both names are here.
 _RENAMINGS: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"^timm_model\.": "",
     r"^resnet\.embedder\.embedder\.(\w+)": lambda m: f"{_PARTS[m[1]][0]}1",
@@ -19,11 +20,13 @@ _RENAMINGS: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"^vit\.embeddings\.position_embeddings": "pos_embed",
     r"^vit\.embeddings\.patch_embeddings\.projection": "patch_embed.proj",
     r"^vit\.layernorm": "norm",
-    r"^vit\.layers": "blocks",
+    r"^vit\.(layers|encoder\.layer)": "blocks",
     r"\.layernorm_before": ".norm1",
     r"\.layernorm_after": ".norm2",
-    r"\.attention\.[qkv]_proj": ".attn.qkv",
-    r"\.attention\.o_proj": ".attn.proj",
+    r"\.attention\.([qkv]_proj|attention\.(query|key|value))": ".attn.qkv",
+    r"\.attention\.(o_proj|output\.dense)": ".attn.proj",
+    r"\.intermediate\.dense": ".mlp.fc1",
+    r"\.output\.dense": ".mlp.fc2",
 }
 
 
