@@ -8,7 +8,7 @@ import torch
 import yaml
 from sklearn.metrics import average_precision_score
 
-from lightning_debias import load_model
+from lightning_debias import InterventionalHead, load_model
 from lightning_debias.data import write_scenes
 from tests.helpers import as_saved_by_0_2, logits_of, make_data, run_cli, whole
 from tests.test_cli import refusal
@@ -127,9 +127,14 @@ def test_a_run_of_release_0_2_is_not_resumed_with_other_labels(other_scenes, cap
     assert "another train set" in refusal(capsys, command, other_scenes)
 
 
+class OwnHead(InterventionalHead):
+    pass
+
+
 @pytest.mark.slow
-def test_a_head_keeps_the_bias_that_it_inherited_in_release_0_2(capsys):
-    command = f"{FIT} --trainer.default_root_dir inherited --model.head InterventionalHead"
+@pytest.mark.parametrize("head", ["InterventionalHead", "tests.test_resuming.OwnHead"])
+def test_a_head_keeps_the_bias_that_it_inherited_in_release_0_2(head, capsys):
+    command = f"{FIT} --trainer.default_root_dir inherited --model.head {head}"
     run_cli(command, "--model.head.bias true")  # What the command alone came to then.
     assert "another model.head" in refusal(capsys, command)
     as_saved_by_0_2(Path("inherited"))

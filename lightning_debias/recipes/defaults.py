@@ -22,7 +22,7 @@ _DEFAULTS = {
 }
 _ON_A_GPU = {"data.image_size": 448, "trainer.precision": "16-mixed"}
 _HEADER_OF_0_2 = b"# lightning.pytorch=="
-_WITHOUT_BIAS = ("lightning_debias.CCDHead", "lightning_debias.InterventionalHead")
+_WITH_OWN_BIAS = ("lightning_debias.LinearHead", "lightning_debias.SplitBiasedHead")
 
 
 def completed(recipe: Recipe) -> Recipe:
@@ -47,8 +47,8 @@ def inherited(recipe: Recipe, configs: Iterable[Path]) -> Layer:
     """
     old = (file for file in configs if file.read_bytes().startswith(_HEADER_OF_0_2))
     heads = (peek(str(file)).get("model", {}).get("head") or {} for file in old)
-    causal = (head for head in heads if head.get("class_path") in _WITHOUT_BIAS)
-    if not any(head["init_args"]["bias"] is True for head in causal):
+    others = (head for head in heads if head.get("class_path") not in _WITH_OWN_BIAS)
+    if not any(head.get("init_args", {}).get("bias") is True for head in others):
         return {}
     default = recipe.parser.get_defaults().get("model.head.class_path", "")
     linear = {"model.head": {"class_path": default, "init_args": {"bias": True}}}
